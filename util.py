@@ -1,0 +1,92 @@
+"""The few helpers that several files share. Imports nothing heavy."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class UserError(Exception):
+    """Something the user can put right. The message names the cause and the fix, and is shown without a traceback."""
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """Wraps a command, so that a user's mistake or a fault of the machine ends in one message."""
+    try:
+        yield
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def is_main_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    """Progress and notices: on stderr, once for all ranks."""
+    if is_main_rank():
+        print(message, file=sys.stderr, flush=True)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def strip_state_prefix(state: Mapping[str, T]) -> dict[str, T]:
+    """Drops what torch.compile and DistributedDataParallel put before tensor names, in any order."""
+    wrappers = ("_orig_mod", "module")
+    return {".".join(part for part in name.split(".") if part not in wrappers): value for name, value in state.items()}
+
+
+def sync_to_disk(path: Path) -> None:
+    if os.name == "posix":  # Windows can neither open a folder nor sync a file that is open for reading
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.partial")
+    draft.write_text(text, encoding="utf-8")
+    sync_to_disk(draft)
+    draft.replace(path)
+    sync_to_disk(path.parent)
+
+
+def remove_folder(folder: Path) -> None:
+    """Hides the folder first, so that a kill cannot leave half of it under its own name."""
+    hidden = folder.with_name(f".{folder.name}.removed")
+    shutil.rmtree(hidden, ignore_errors=True)
+    if folder.exists():
+        shutil.rmtree(folder.rename(hidden))
+
+
+def draft_of(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.partial")
+
+
+@contextmanager
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yields an empty draft that replaces `folder` once it is whole and on disk."""
+    draft = draft_of(folder)
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for path in [*draft.iterdir(), draft]:
+            sync_to_disk(path)
+        remove_folder(folder)
+        draft.rename(folder)
+        sync_to_disk(folder.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
