@@ -77,7 +77,9 @@ class Options:
     lora_targets: tuple[str, ...] = option((), FINETUNE, "layers by transformers' names (all linear ones in blocks)")
     lora_dropout: float = option(0.0, FINETUNE, "on the adapter's input", below=1)
     # Watching and saving
-    eval_interval: int | None = option(None, FINETUNE, "updates between validations; 0: at both ends only (about 10 a run)")
+    eval_interval: int | None = option(
+        None, FINETUNE, "updates between validations; 0: at both ends only (about 10 a run)"
+    )
     log_interval: int = option(1, FINETUNE, "updates between lines of metrics.jsonl", least=1)
     save_interval: int = option(0, FINETUNE, "updates between checkpoints; 0: by the clock alone")
     keep_checkpoints: int = option(2, FINETUNE, "newest checkpoints to keep, beside the best", least=1)
@@ -107,7 +109,9 @@ def seconds_in(duration: str) -> float:
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd])", duration):
         return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
     if re.fullmatch(r"\d+(:\d+){2,3}", duration):
-        return sum(int(part) * unit for part, unit in zip(duration.split(":")[::-1], (1, 60, 3600, 86400), strict=False))
+        return sum(
+            int(part) * unit for part, unit in zip(duration.split(":")[::-1], (1, 60, 3600, 86400), strict=False)
+        )
     raise UserError(f"max_time must look like 90s, 45m, 2h or DD:HH:MM:SS, not {duration!r}")
 
 
@@ -148,7 +152,9 @@ def unknown(name: str, where: str) -> UserError:
     if name in FIELDS:
         return UserError(f"{name} is an option of {' and '.join(FIELDS[name].metadata['commands'])}, not of {where}")
     nearest = difflib.get_close_matches(name, [*FIELDS, *ALIASES], n=1, cutoff=0.4)
-    return UserError(f"unknown option {name} in {where}; " + (f"did you mean {nearest[0]}?" if nearest else "see --help"))
+    return UserError(
+        f"unknown option {name} in {where}; " + (f"did you mean {nearest[0]}?" if nearest else "see --help")
+    )
 
 
 def read_config_file(name: str) -> dict[str, Any]:
@@ -192,7 +198,9 @@ def make_parser(command: str, description: str | None) -> Parser:
         elif get_origin(spec.type) is tuple:
             how["nargs"] = "+"
         default = ",".join(spec.default) if isinstance(spec.default, tuple) else spec.default
-        parser.add_argument(*flags, help=spec.metadata["help"].replace("%", "%%") + f" ({default})" * bool(default), **how)
+        parser.add_argument(
+            *flags, help=spec.metadata["help"].replace("%", "%%") + f" ({default})" * bool(default), **how
+        )
     return parser
 
 

@@ -212,7 +212,11 @@ class GPT(nn.Module):
                 parameter.data = initial_weight(config, name, parameter.shape)
 
     def features(
-        self, idx: Tensor, positions: Tensor | None = None, attend: Attend = causal_attention, rows: Tensor | None = None
+        self,
+        idx: Tensor,
+        positions: Tensor | None = None,
+        attend: Attend = causal_attention,
+        rows: Tensor | None = None,
     ) -> Tensor:
         """What the head reads: (B, T, n_embd), or (len(rows), n_embd) for `rows` of the flattened tokens."""
         body = self.transformer
