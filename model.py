@@ -109,9 +109,10 @@ class Norm(nn.Module):
 
     def forward(self, stream: Tensor, branch: Tensor | None = None) -> tuple[Tensor, Tensor]:
         stream = stream.float() if branch is None else stream + branch
+        weight, bias = self.weight.float(), None if self.bias is None else self.bias.float()  # FSDP lowers them
         if self.centred:
-            return stream, F.layer_norm(stream, self.weight.shape, self.weight, self.bias, self.eps)
-        return stream, F.rms_norm(stream, self.weight.shape, self.weight, self.eps)
+            return stream, F.layer_norm(stream, weight.shape, weight, bias, self.eps)
+        return stream, F.rms_norm(stream, weight.shape, weight, self.eps)
 
 
 class Activation(nn.Module):

@@ -1,0 +1,90 @@
+"""`--init` -> a model on the device, one tensor at a time, with no random start and no second copy."""
+
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+import lora
+from config import Options
+from device import Device
+from formats.architectures import sliding_window
+from formats.hub import newest_run
+from formats.templates import Template, load_template
+from formats.tokenizer import Tokenizer, load_tokenizer
+from formats.weights import Weights, merged, open_weights, random_weights, with_new_tokens, with_rope_scale
+from model import GPT
+from util import UserError
+
+
+def open_pretrained(init: str, options: Options) -> tuple[Weights, Tokenizer]:
+    """Reads no weights yet, so that a mistake is found before any long work."""
+    if init == "scratch":
+        tokenizer = load_tokenizer(options.tokenizer or "gpt2", options.add_tokens)
+        weights = random_weights(options, tokenizer.vocab_size)
+    else:
+        if options.n_layer or options.n_embd or options.block_size:
+            raise UserError(
+                f"n_layer, n_embd and block_size size a new model, and {init} has its own; use --init scratch"
+            )
+        weights = open_weights(init, options)
+        tokenizer = load_tokenizer(options.tokenizer or weights.tokenizer, options.add_tokens)
+    if tokenizer.vocab_size - len(tokenizer.added_ids) > weights.config.vocab_size:
+        raise UserError(
+            f"{init} has {weights.config.vocab_size:,} tokens and the tokenizer has {tokenizer.vocab_size:,}; name the "
+            "model's own with --tokenizer (a character-level nanoGPT model has none)"
+        )
+    weights = with_new_tokens(weights, tokenizer.added_ids)
+    if options.rope_scale:
+        weights = with_rope_scale(weights, options.rope_scale)
+    limit, window = weights.config.block_size, sliding_window(weights.hf_config)
+    if (context := options.context_length or limit) > limit:
+        raise UserError(f"context_length is {context} and {init} has {limit} positions; lower it, or see --rope_scale")
+    if window and context > window:
+        raise UserError(f"sliding window attention is not implemented; pass --context_length {window} or less")
+    weights.config = replace(weights.config, block_size=min(limit, window or limit))
+    return weights, tokenizer
+
+
+def build_model(weights: Weights, device: Device, train: bool, dropout: float = 0.0) -> GPT:
+    """Trained weights are float32. Frozen matrices, under LoRA or for inference, are held in the compute dtype."""
+    with torch.device("meta"):
+        model = GPT(replace(weights.config, dropout=dropout))
+    frozen = not train or weights.adapter is not None
+
+    def load(layer: str) -> None:
+        module = model.get_submodule(layer)
+        for kind, empty in list(module.named_parameters(recurse=False)):
+            stored = weights.read(f"{layer}.{kind}")
+            if stored.shape != empty.shape:
+                raise UserError(f"{weights.source}: {layer}.{kind} is {[*stored.shape]}, not {[*empty.shape]}")
+            dtype = device.dtype if frozen and isinstance(module, nn.Linear | nn.Embedding) else torch.float32
+            tensor = torch.empty(empty.shape, dtype=dtype, device=device.where)
+            tensor.copy_(stored if device.is_tuned else stored.to(dtype).contiguous())  # qaic cannot take bfloat16
+            setattr(module, kind, nn.Parameter(tensor, requires_grad=not frozen))
+        if weights.adapter:
+            lora.adapt(model, layer, weights.adapter)
+
+    layers = [name for name, module in model.named_modules() if list(module.parameters(recurse=False))]
+    for index, block in enumerate(model.transformer.h):
+        for layer in layers:
+            if layer.startswith(f"transformer.h.{index}."):
+                load(layer)
+        if device.sharded:  # before the next block is loaded, so that no rank holds the whole model
+            device.shard(block)
+    for layer in layers:
+        if ".h." not in layer and not (layer == "lm_head" and weights.config.tied_head):
+            load(layer)
+    if weights.config.tied_head:  # tied here, on the device: moving a tied model can untie it
+        if isinstance(model.transformer.wte, lora.TrainedRows):
+            model.set_submodule("lm_head", model.transformer.wte)
+        else:
+            model.lm_head.weight = model.transformer.wte.weight
+    if device.sharded:
+        device.shard(model)
+    return model.train(train)
+
+
+def load_for_inference(init: str | None, options: Options, device: Device) -> tuple[GPT, Template]:
+    weights, tokenizer = open_pretrained(init or newest_run(), options)
+    return build_model(merged(weights), device, train=False), load_template(tokenizer, options.template)

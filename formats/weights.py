@@ -1,0 +1,223 @@
+"""What `--init` names -> a config and its tensors, under our names. Loading is strict."""
+
+import re
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from config import Options
+from formats import architectures
+from formats.adapter import Adapter, read_adapter
+from formats.hub import find_file, model_folder
+from formats.tensor_files import PickledConfig, Stored, fingerprint, open_file, read_json
+from model import GPTConfig, initial_weight
+from util import UserError, say
+
+TABLES = ("transformer.wte.weight", "lm_head.weight")  # the tensors with one row a token
+NOT_WEIGHTS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
+
+
+@dataclass
+class Weights:
+    config: GPTConfig
+    read: Callable[[str], Tensor]
+    source: str  # opens these weights again, from any working folder
+    fingerprint: str
+    tokenizer: str = "gpt2"
+    hf_config: dict[str, Any] = field(default_factory=dict)
+    file_layout: dict[str, tuple[str, bool]] | None = None  # a PyTorch checkpoint's name -> (ours, transposed)
+    adapter: Adapter | None = None  # `read` gives its base
+
+
+def open_weights(name: str, options: Options) -> Weights:
+    path = model_folder(Path(name))
+    if path.is_file():
+        return open_checkpoint_file(path, options.n_head)
+    if not (config_file := find_file(name, "config.json")):
+        if adapter_file := find_file(name, "adapter_config.json"):
+            return open_adapter(name, adapter_file, options)
+        raise UserError(f"{name} is not a model: found no config.json there; check the name given to --init")
+    if "format_version" in read_json(config_file):
+        raise UserError(f"the run {name} has saved no model or checkpoint yet")
+    if (path / "state.json").exists():
+        return open_own_checkpoint(path)
+    return open_hugging_face(name, read_json(config_file))
+
+
+def check_names(source: object, expected: set[str], stored: Stored) -> None:
+    found = {name for name in stored if not NOT_WEIGHTS.fullmatch(name)}
+    for problem, names in (("lacks", expected - found), ("has the unknown", found - expected - {"lm_head.weight"})):
+        if names:
+            more = f" and {len(names) - 1} more" * (len(names) > 1)
+            raise UserError(f"{source} {problem} tensor {min(names)}{more}; it is not a whole model of a known kind")
+
+
+def with_gpt2_prefix(name: str) -> str:
+    return f"transformer.{name}" if name.startswith(("wte.", "wpe.", "h.", "ln_f.")) else name
+
+
+def has_own_head(stored: Stored, embedding: str) -> bool:
+    both = "lm_head.weight" in stored and embedding in stored
+    return both and not torch.equal(stored["lm_head.weight"](), stored[embedding]())
+
+
+def weight_files(name: str) -> list[Path]:
+    for filename in ("model.safetensors", "pytorch_model.bin"):
+        if whole := find_file(name, filename):
+            return [whole]
+        if index := find_file(name, f"{filename}.index.json"):
+            shards = {shard: find_file(name, shard) for shard in sorted(set(read_json(index)["weight_map"].values()))}
+            if missing := [shard for shard, path in shards.items() if not path]:
+                raise UserError(f"{name} lacks {missing[0]}; copy or download it again")
+            return [path for path in shards.values() if path]
+    raise UserError(f"{name} holds neither model.safetensors nor pytorch_model.bin; copy or download it again")
+
+
+def full_name(name: str) -> str:
+    return str(model_folder(Path(name)).resolve()) if Path(name).exists() else name
+
+
+def open_hugging_face(name: str, hf_config: dict[str, Any]) -> Weights:
+    try:
+        config = architectures.read_config(hf_config)
+    except KeyError as error:
+        raise UserError(f"the config.json of {name} lacks {error}") from error
+    files = weight_files(name)
+    stored = {with_gpt2_prefix(key): read for file in files for key, read in open_file(file)[0].items()}
+
+    def their_names(ours: str) -> list[str]:
+        layer, _, kind = ours.rpartition(".")
+        return [f"{part}.{kind}" for part in architectures.their_layers(config, layer)]
+
+    def read(ours: str) -> Tensor:
+        parts = [stored[theirs]() for theirs in their_names(ours)]
+        tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return tensor.T if architectures.is_transposed(config, ours) else tensor
+
+    config.tied_head = config.tied_head and not has_own_head(stored, their_names(TABLES[0])[0])
+    check_names(name, {theirs for ours in architectures.tensor_shapes(config) for theirs in their_names(ours)}, stored)
+    has_tokenizer = config.rope_theta or find_file(name, "tokenizer.json") or find_file(name, "vocab.json")
+    return Weights(config, read, full_name(name), fingerprint(files), name if has_tokenizer else "gpt2", hf_config)
+
+
+def open_checkpoint_file(path: Path, n_head: int | None) -> Weights:
+    """A bare state dict, or nanoGPT's or build-nanogpt's checkpoint. The sizes are read off the tensors."""
+    in_file, beside = open_file(path)
+    stored = {with_gpt2_prefix(name): read for name, read in in_file.items()}
+    sizing = ("transformer.wte.weight", "transformer.wpe.weight", "transformer.h.0.mlp.c_fc.weight")
+    if not stored.keys() >= set(sizing):
+        raise UserError(f"{path} lacks GPT-2's tensors, such as {sizing[0]}; for other models give their whole folder")
+    (vocab_size, n_embd), (block_size, _), widening = (stored[name]().shape for name in sizing)
+    transposed = widening[1] != n_embd  # saved from transformers' GPT-2
+    pickled = beside.get("config")
+    saved = beside.get("model_args") or (vars(pickled) if isinstance(pickled, PickledConfig) else {})
+    if not (n_head := saved.get("n_head") or n_head):
+        n_head = max(1, n_embd // 64)
+        say(f"{path} does not store its head count: taking {n_head}, for a head size of 64 (--n_head changes it)")
+    config = GPTConfig(
+        block_size=block_size,
+        vocab_size=vocab_size,
+        n_layer=len({name.split(".")[2] for name in stored if name.startswith("transformer.h.")}),
+        n_head=n_head,
+        n_embd=n_embd,
+        n_hidden=widening[transposed],
+        bias="transformer.ln_f.bias" in stored,
+        activation="gelu" if "model_args" in beside else "gelu_tanh",  # nanoGPT's GELU is the exact one
+        tied_head=not has_own_head(stored, sizing[0]),
+    )
+    check_heads(config)
+    check_names(path, set(architectures.tensor_shapes(config)), stored)
+    flipped = {name for name in stored if transposed and architectures.is_transposed(config, name)}
+    ours = {name: with_gpt2_prefix(name) for name in in_file if not NOT_WEIGHTS.fullmatch(name)}
+    return Weights(
+        config,
+        lambda name: stored[name]().T if name in flipped else stored[name](),
+        str(path.resolve()),
+        fingerprint([path]),
+        file_layout={name: (ours[name], ours[name] in flipped) for name in ours},
+    )
+
+
+def open_own_checkpoint(folder: Path) -> Weights:
+    import checkpoint
+
+    config = GPTConfig(**checkpoint.read_state(folder)["model"])
+    files, hf_config = sorted(folder.glob("*.safetensors")), read_json(folder / "config.json")
+    read = checkpoint.weight_reader(folder, architectures.tensor_shapes(config))
+    return Weights(config, read, str(folder.resolve()), fingerprint(files), str(folder), hf_config)
+
+
+def open_adapter(name: str, config_file: Path, options: Options) -> Weights:
+    if not (file := find_file(name, "adapter_model.safetensors")):
+        raise UserError(f"{name} lacks adapter_model.safetensors; copy or download it again")
+    adapter = read_adapter(config_file, file)
+    try:
+        base = open_weights(adapter.base, replace(options, n_head=options.n_head or adapter.n_head))
+    except UserError as error:
+        raise UserError(f"cannot open {adapter.base}, the base of the adapter {name}: {error}") from error
+    base = with_new_tokens(base, [token for token in adapter.token_ids if token >= base.config.vocab_size])
+    if adapter.rope_scale:
+        base = with_rope_scale(base, adapter.rope_scale)
+    adapter.check_fits(base.config)
+    tokenizer = name if find_file(name, "tokenizer.json") else base.tokenizer
+    return replace(base, adapter=adapter, tokenizer=tokenizer, fingerprint=base.fingerprint + fingerprint([file]))
+
+
+def check_heads(config: GPTConfig) -> None:
+    if config.n_embd % config.n_head:
+        raise UserError(f"a width of {config.n_embd} does not divide into {config.n_head} heads; set --n_head")
+
+
+def random_weights(options: Options, vocab_size: int) -> Weights:
+    width = options.n_embd or 768
+    heads = options.n_head or max(1, width // 64)
+    config = GPTConfig(options.block_size or 1024, vocab_size, options.n_layer or 12, heads, width)
+    check_heads(config)
+    shapes = architectures.tensor_shapes(config)
+
+    def read(name: str) -> Tensor:
+        return initial_weight(config, name, shapes[name], generator_for(name, options.seed))
+
+    return Weights(config, read, "scratch", "scratch")
+
+
+def generator_for(name: str, seed: int) -> torch.Generator:
+    """Gives a tensor the same random start on every rank and device, in whatever order tensors are made."""
+    return torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+
+
+def with_new_tokens(weights: Weights, ids: list[int]) -> Weights:
+    """Their rows start at the mean row. Spare rows of a padded vocabulary are used before it grows."""
+    if not ids:
+        return weights
+    config = replace(weights.config, vocab_size=max(weights.config.vocab_size, max(ids) + 1))
+
+    def read(name: str) -> Tensor:
+        old = weights.read(name)
+        if name not in TABLES:
+            return old
+        table = torch.cat([old.float(), torch.zeros(config.vocab_size - len(old), old.size(1))])
+        table[ids] = table[: min(ids)].mean(dim=0)
+        return table
+
+    return replace(weights, config=config, read=read)
+
+
+def with_rope_scale(weights: Weights, scale: float) -> Weights:
+    config = weights.config
+    if not config.rope_theta or config.rope_band:
+        raise UserError("rope_scale needs plain rotary positions, and this model's are learned or scaled already")
+    block_size = round(config.block_size * scale / config.rope_scale)
+    return replace(weights, config=replace(config, rope_scale=scale, block_size=block_size))
+
+
+def merged(weights: Weights) -> Weights:
+    """The adapter added to its base, in float32, which keeps an update that bfloat16 would round away."""
+    if not (adapter := weights.adapter):
+        return weights
+    return replace(weights, read=lambda name: adapter.merge(weights.config, name, weights.read(name)), adapter=None)
