@@ -1,0 +1,192 @@
+"""Templates write a conversation as the text that a model sees. Each is Jinja, as transformers stores them."""
+
+import json
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2 import TemplateSyntaxError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from formats.rows import open_text
+from formats.tokenizer import Tokenizer
+from util import UserError
+
+Message = dict[str, Any]
+
+ALPACA = r"""{%- for message in messages %}
+  {%- if message.role == 'system' %}
+    {{- message.content + '\n\n' }}
+  {%- elif message.role == 'assistant' %}
+    {{- message.content + eos_token + ('' if loop.last else '\n\n') }}
+  {%- else %}
+    {%- if 'user' not in messages[:loop.index0] | map(attribute='role') %}
+      {{- 'Below is an instruction that describes a task' }}
+      {{- ', paired with an input that provides further context' if message.input else '' }}
+      {{- '. Write a response that appropriately completes the request.\n\n' }}
+    {%- endif %}
+    {{- '### Instruction:\n' + message.get('instruction', message.content) + '\n\n' }}
+    {{- '### Input:\n' + message.input + '\n\n' if message.input else '' }}
+    {{- '### Response:\n' }}
+  {%- endif %}
+{%- endfor %}"""
+PLAIN = r"""{%- for message in messages %}
+  {{- message.content + {'system': '\n\n', 'assistant': eos_token}.get(message.role, '') }}
+{%- endfor %}"""
+CHATML = r"""{%- for message in messages %}
+  {{- '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}
+{%- endfor %}
+{{- '<|im_start|>assistant\n' if add_generation_prompt else '' }}"""
+BUILT_IN = {"alpaca": ALPACA, "plain": PLAIN, "chat": CHATML}
+BOS = "{{- bos_token }}\n"
+# Llama 3.2's template writes today's date, and tomorrow's resume must see the same tokens.
+FIXED_DATE = "{%- macro strftime_now(format) %}{{ DATES.get(format, '2024-07-26') }}{% endmacro -%}\n"
+
+
+def user_message(prompt: str, input: str = "") -> Message:
+    """Chat templates read `content`, which holds both fields. Alpaca's reads them apart."""
+    if not (prompt.strip() and input.strip()):
+        return {"role": "user", "content": input if input.strip() else prompt}
+    return {"role": "user", "content": f"{prompt}\n\n{input}", "instruction": prompt, "input": input}
+
+
+def refuse(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter escapes HTML, which transformers' does not."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=float, **layout)
+
+
+def with_fixed_date(source: str) -> str:
+    """Writes the date into the template, so that it holds in transformers too."""
+    if "strftime_now" not in source or "macro strftime_now" in source:
+        return source
+    dates = {form: datetime(2024, 7, 26).strftime(form) for form in re.findall(r"strftime_now\(.(.*?).\)", source)}
+    return FIXED_DATE.replace("DATES", repr(dates)) + source
+
+
+class Template:
+    def __init__(self, tokenizer: Tokenizer, name: str, source: str) -> None:
+        self.tokenizer, self.name, self.source = tokenizer, name, with_fixed_date(source)
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = to_json
+        sandbox.globals.update(tokenizer.named, raise_exception=refuse)
+        try:  # {% generation %} marks answers for transformers, and writes nothing
+            self.jinja = sandbox.from_string(re.sub(r"({%-?\s*(?:end)?)generation(?=\s*-?%})", r"\1with", self.source))
+        except TemplateSyntaxError as error:
+            raise UserError(f"the template {name} is not valid Jinja, at line {error.lineno}: {error}") from error
+        trial = self.render([user_message("QUESTION"), {"role": "assistant", "content": "ANSWER"}])
+        if "ANSWER" not in trial:
+            raise UserError(f"the template {name} does not write the answer; it must loop over `messages`")
+        ending = trial.rpartition("ANSWER")[2]
+        closers = sorted(
+            (token for token in tokenizer.whole_tokens if token.strip() and token in ending), key=ending.find
+        )
+        if not closers:
+            raise UserError(
+                f"the template {name} ends an answer with {ending!r}, which holds no token to stop at; "
+                "write {{ eos_token }} there, or add the template's markers with --add_tokens"
+            )
+        self.stop_ids: list[int] = list(dict.fromkeys([tokenizer.whole_tokens[closers[0]], *tokenizer.stop_ids]))
+        names = {id: token for token, id in tokenizer.whole_tokens.items()}
+        self.stop_tokens = [names[id] for id in self.stop_ids]
+        # Our own templates copy text as it is, so one rendering with blanks serves every single-turn row, far faster.
+        self.forms: list[str] = []
+        if source.removeprefix(BOS) in BUILT_IN.values():
+            self.forms = [self.render([user_message("{0}", second)], prompt=True) for second in ("", "{1}")]
+
+    def render(self, messages: list[Message], tools: list | None = None, prompt: bool = False) -> str:
+        try:
+            return self.jinja.render(messages=messages, tools=tools, add_generation_prompt=prompt)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise UserError(f"the template {self.name} refuses this conversation: {error}") from error
+
+    def prompt_ids(self, messages: list[Message]) -> list[int]:
+        """What the model is given in order to answer the last message."""
+        return self.tokenizer.encode_rendered(self.render(self.tokenizer.hide_controls(messages), prompt=True))
+
+    def turn_ids(self, messages: list[Message], tools: list | None = None) -> tuple[list[int], list[int]]:
+        """The ids of the prompt and of the last message, its answer, up to and including the stop token.
+
+        The two are encoded apart, so that no token spans them and the prompt's ids are those of inference."""
+        hide, encode = self.tokenizer.hide_controls, self.tokenizer.encode_rendered
+        first, last = messages[0], messages[-1]
+        if self.forms and len(messages) == 2 and first["role"] == "user" and not tools and "tool_calls" not in last:
+            fields = hide(first.get("instruction", first["content"])), hide(first.get("input", ""))
+            prompt = self.forms["input" in first].format(*fields)
+            return encode(prompt), self.tokenizer.encode_continuation(last["content"]) + self.stop_ids[:1]
+        messages, tools = hide(messages), hide(tools)
+        prompt, whole = self.render(messages[:-1], tools, prompt=True), self.render(messages, tools)
+        self.check_nothing_dropped(messages, tools, whole)
+        answer = whole[len(prompt) :]
+        stop = next((token for token in self.stop_tokens if token in answer), None)
+        if not whole.startswith(prompt) or stop is None:
+            raise UserError(
+                f"the template {self.name} does not write message {len(messages)} as its prompt, an answer and a "
+                "stop token, so the answer cannot be found; give another --template"
+            )
+        return encode(prompt), encode(answer[: answer.rindex(stop) + len(stop)], continues=True)
+
+    def check_nothing_dropped(self, messages: list[Message], tools: list | None, whole: str) -> None:
+        calls = any("tool_calls" in message for message in messages)
+        results = any(message["role"] == "tool" for message in messages)
+        if (
+            (calls and "tool_calls" not in self.source)
+            or (tools and "tools" not in self.source)
+            or (results and self.name in ("alpaca", "plain"))
+        ):
+            raise UserError(
+                f"the template {self.name} cannot write tools or tool_calls; "
+                "use a model whose chat template can, or give one as --template FILE"
+            )
+        for index, message in enumerate(messages):
+            rewritable = message["role"] == "assistant" and index < len(messages) - 1
+            if not rewritable and message["content"].strip() not in whole:  # changed or dropped: see which
+                other = [*messages[:index], message | {"content": "?"}, *messages[index + 1 :]]
+                if not self.forms and self.render(other, tools) == whole:
+                    raise UserError(
+                        f"the template {self.name} drops {message['role']} messages; give another --template"
+                    )
+
+    def save(self, folder: Path) -> None:
+        """Writes what transformers needs to prompt the model as it was trained, and to stop."""
+        tokenizer = self.tokenizer
+        named = {"pad_token": tokenizer.named["eos_token"]} | tokenizer.named
+        config = named | {
+            "tokenizer_class": "PreTrainedTokenizerFast",  # a model's own class would rebuild the tokenizer its own way
+            "model_input_names": ["input_ids", "attention_mask"],
+            "model_max_length": tokenizer.context_length,
+            "clean_up_tokenization_spaces": False,
+            "add_bos_token": bool(tokenizer.bos),
+            "trained_template": self.name,
+        }
+        generation = {"eos_token_id": self.stop_ids, "pad_token_id": tokenizer.whole_tokens.get(named["pad_token"])}
+        files = {
+            "tokenizer.json": json.dumps(tokenizer.spec, ensure_ascii=False),
+            "tokenizer_config.json": json.dumps(config, indent=2),
+            "generation_config.json": json.dumps(generation, indent=2),
+            "chat_template.jinja": self.source,
+        }
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            (folder / name).write_text(text, encoding="utf-8")
+
+
+def load_template(tokenizer: Tokenizer, name: str | None) -> Template:
+    """`name` is alpaca, plain, chat or a Jinja file. None is the tokenizer's own template, else alpaca."""
+    own = tokenizer.chat_template
+    own_name = tokenizer.config.get("trained_template", "chat")
+    if own and name in (None, own_name):
+        return Template(tokenizer, own_name, own)
+    name = name or "alpaca"
+    if name in BUILT_IN:
+        return Template(tokenizer, name, BOS * bool(tokenizer.bos) + BUILT_IN[name])
+    if not Path(name).is_file():
+        raise UserError(f"template must be alpaca, chat, plain or a Jinja file, and there is no file {name}")
+    with open_text(Path(name)) as file:
+        return Template(tokenizer, "file", file.read())

@@ -1,0 +1,183 @@
+"""A model's tokenizer.json, as text to ids and back. GPT-2's is run by tiktoken, any other by tokenizers."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tiktoken
+import tokenizers
+from tiktoken_ext.openai_public import r50k_pat_str as GPT2_WORDS
+
+from formats.hub import find_file
+from util import UserError
+
+# A Unicode noncharacter. Put inside a control token that a user typed, it hides the token until the text is encoded.
+MARK = "\ufdd0"
+TOKEN_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+def read_json(path: Path | None) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes()) if path else {}
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}); restore or correct it") from error
+
+
+def without_leading_space(step: Any) -> Any:
+    """A normalizer or pre-tokenizer, less the space that SentencePiece-style vocabularies put before a text."""
+    if isinstance(step, list):
+        return [without_leading_space(part) for part in step]
+    if not isinstance(step, dict):
+        return step
+    if step.get("type") == "Prepend":
+        return {"type": "Sequence", "normalizers": []}
+    changes = {"prepend_scheme": "never", "add_prefix_space": False}
+    return {key: changes.get(key, without_leading_space(value)) for key, value in step.items()}
+
+
+def tokenizers_encoder(spec: dict[str, Any]) -> Callable[[str], list[int]]:
+    backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    backend.encode_special_tokens = True  # that is, as text
+    return lambda text: backend.encode(text, add_special_tokens=False).ids
+
+
+def tiktoken_encoder(vocab: dict[str, int]) -> Callable[[str], list[int]]:
+    """From the model's own vocabulary, since tiktoken.get_encoding downloads from a host that many networks block."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]  # the other bytes are written as U+0100 onwards
+    to_byte = dict(enumerate((byte for byte in range(256) if byte not in visible), start=256))
+    ranks = {token.translate(to_byte).encode("latin-1"): rank for token, rank in vocab.items() if rank < 50256}
+    return tiktoken.Encoding("gpt2", pat_str=GPT2_WORDS, mergeable_ranks=ranks, special_tokens={}).encode_ordinary
+
+
+class Tokenizer:
+    def __init__(self, name: str, path: Path, add_tokens: tuple[str, ...]) -> None:
+        self.name = name
+        self.spec = read_json(path) | {"truncation": None, "padding": None}
+        if "vocab" not in self.spec.get("model", {}):
+            raise UserError(f"{path} holds no vocabulary; name another --tokenizer")
+        self.config = read_json(find_file(name, "special_tokens_map.json"))
+        self.config |= read_json(find_file(name, "tokenizer_config.json"))
+        self.added_ids: list[int] = []
+        if add_tokens:
+            known = self.backend.get_vocab_size()
+            words = [token for token in add_tokens if self.backend.token_to_id(token) is None]
+            self.backend.add_tokens([tokenizers.AddedToken(word, normalized=False) for word in words])
+            self.added_ids = list(range(known, self.backend.get_vocab_size()))
+            self.spec = json.loads(self.backend.to_str())
+        added = self.spec["added_tokens"]
+        self.whole_tokens: dict[str, int] = {token["content"]: token["id"] for token in added}
+        self.vocab_size: int = max([len(self.spec["model"]["vocab"]), *(token["id"] + 1 for token in added)])
+        self.named = self.named_tokens()
+        controls = [token for token in added if token["special"] or token["content"] in self.named.values()]
+        patterns = [
+            r"\s*" * token["lstrip"] + re.escape(token["content"]) + r"\s*" * token["rstrip"]
+            for token in sorted(controls, key=lambda token: -len(token["content"]))
+        ]
+        self.control = re.compile(f"({'|'.join(patterns)})")
+        self.to_hide = re.compile("|".join([MARK, *(re.escape(token["content"]) for token in controls)]))
+        self.spaces_every_piece = '"prepend_scheme": "first"' not in json.dumps(self.spec["pre_tokenizer"])
+
+    def named_tokens(self) -> dict[str, str]:
+        """bos_token, eos_token and so on. GPT-2's files name none, and it has one token for them all."""
+        given = {name: self.config.get(name) for name in TOKEN_NAMES}
+        named = {name: token["content"] if isinstance(token, dict) else token for name, token in given.items() if token}
+        if "eos_token" not in named:
+            named = dict.fromkeys(("bos_token", "eos_token"), "<|endoftext|>") | named
+        if named["eos_token"] not in self.whole_tokens:
+            raise UserError(f"{self.name} has no end token; name one as eos_token in its tokenizer_config.json")
+        return named
+
+    @cached_property
+    def backend(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(json.dumps(self.spec))
+
+    @cached_property
+    def is_gpt2(self) -> bool:
+        model, splitter = self.spec["model"], self.spec["pre_tokenizer"] or {}
+        return (
+            self.whole_tokens == {"<|endoftext|>": 50256}
+            and (len(model["vocab"]), model["vocab"].get("Ġgazed")) == (50257, 50255)
+            and (splitter.get("type"), splitter.get("add_prefix_space")) == ("ByteLevel", False)
+            and not self.spec["normalizer"]
+        )
+
+    @cached_property
+    def encode(self) -> Callable[[str], list[int]]:
+        """Text to ids. A control token in the text stays text."""
+        return tiktoken_encoder(self.spec["model"]["vocab"]) if self.is_gpt2 else tokenizers_encoder(self.spec)
+
+    @cached_property
+    def encode_continuation(self) -> Callable[[str], list[int]]:
+        """The same for a text that follows another, and so must not gain a leading space."""
+        steps = {step: without_leading_space(self.spec[step]) for step in ("normalizer", "pre_tokenizer")}
+        return self.encode if self.spec | steps == self.spec else tokenizers_encoder(self.spec | steps)
+
+    def hide_controls(self, value: Any) -> Any:
+        """Marks the control tokens in a user's text, however nested, so that encode_rendered leaves them as text."""
+        if isinstance(value, str):
+            return self.to_hide.sub(lambda found: found[0][0] + MARK + found[0][1:], value)
+        if isinstance(value, dict):
+            return {self.hide_controls(key): self.hide_controls(part) for key, part in value.items()}
+        return [self.hide_controls(part) for part in value] if isinstance(value, list) else value
+
+    def encode_rendered(self, text: str, continues: bool = False) -> list[int]:
+        """A template's output to ids: its control tokens become tokens, and the hidden ones text."""
+        ids = []
+        for index, piece in enumerate(self.control.split(text)):
+            if index % 2:
+                ids.append(self.whole_tokens[piece.strip() or piece])
+            elif piece:
+                opens = self.spaces_every_piece if index else not continues
+                plain = re.sub(f"{MARK}(.)", r"\1", piece) if MARK in piece else piece
+                ids += self.encode(plain) if opens else self.encode_continuation(plain)
+        return ids
+
+    def decode(self, ids: Any) -> str:
+        return self.backend.decode([int(token) for token in ids], skip_special_tokens=False)
+
+    @cached_property
+    def bos(self) -> str:
+        """What the model expects before any text: Llama's BOS, and nothing for GPT-2."""
+        bos = self.named.get("bos_token", "")
+        written = json.dumps({"SpecialToken": {"id": bos, "type_id": 0}}) in json.dumps(self.spec["post_processor"])
+        return bos if written or self.config.get("add_bos_token") else ""
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        if path := find_file(self.name, "chat_template.jinja"):
+            return path.read_text(encoding="utf-8")
+        own = self.config.get("chat_template")
+        return {entry["name"]: entry["template"] for entry in own}.get("default") if isinstance(own, list) else own
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        listed = read_json(find_file(self.name, "generation_config.json")).get("eos_token_id")
+        others = listed if isinstance(listed, list) else [listed]
+        return [self.whole_tokens[self.named["eos_token"]], *(id for id in others if id in self.whole_tokens.values())]
+
+    @cached_property
+    def context_length(self) -> int:
+        """That of the tokenizer's model."""
+        model = read_json(find_file(self.name, "config.json"))
+        stated = model.get("n_positions") or model.get("max_position_embeddings") or self.config.get("model_max_length")
+        return int(stated) if stated and stated < 1e9 else 1024  # transformers writes 1e30 for "unknown"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of what decides the ids, however the file is laid out, so that a saved copy has the same."""
+        steps = re.findall(
+            r'"type": "(?!Sequence)(\w+)', json.dumps([self.spec["normalizer"], self.spec["pre_tokenizer"]])
+        )
+        facts = [list(self.spec["model"]["vocab"]), sorted(self.whole_tokens.items()), steps]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+
+def load_tokenizer(name: str, add_tokens: tuple[str, ...] = ()) -> Tokenizer:
+    path = find_file(name, "tokenizer.json")
+    if path is None:
+        raise UserError(f"{name} has no tokenizer.json; name a model that has the same one with --tokenizer")
+    return Tokenizer(name, path, add_tokens)

@@ -1,0 +1,236 @@
+"""Writes a prepared folder: labels the rows on all cores, holds out the validation split, and stores both as Arrow."""
+
+import hashlib
+import json
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from config import Options
+from formats.custom import custom_rows
+from formats.examples import rows_in, to_example
+from formats.sources import Source
+from formats.templates import Template, load_template
+from formats.tokenizer import Tokenizer
+from labels import IGNORE, Labelled, Labeller
+from util import UserError, atomic_folder
+
+FORMAT_VERSION = 1
+DEFAULT_VAL_SIZE = 1000
+CHUNK_ROWS = 1024
+TOKENS = pa.list_(pa.int32())
+SCHEMA = pa.schema({"input_ids": TOKENS, "labels": TOKENS, "group": pa.uint64(), "question": pa.string()})
+
+
+@dataclass
+class Chunk:
+    """Some rows' examples, and what the report needs to know of them."""
+
+    batch: pa.RecordBatch
+    digests: np.ndarray  # of each example's tokens and labels
+    rows: int
+    trained_tokens: int
+    left_out: Counter[str]
+    shortened: Counter[str]
+
+
+def from_buffers(kind: pa.DataType, length: int, *buffers: Any, children: list | None = None) -> pa.Array:
+    """In place of pa.array, which takes a third of a second to import pandas."""
+    return pa.Array.from_buffers(kind, length, [None, *map(pa.py_buffer, buffers)], children=children)
+
+
+def digests_of(values: Iterable[bytes]) -> np.ndarray:
+    return np.frombuffer(b"".join([hashlib.sha256(value).digest()[:8] for value in values]), "<u8")
+
+
+def column(batch: pa.RecordBatch, name: str, kind: Any, buffer: int = 1) -> np.ndarray:
+    """A view of one of a column's buffers. Of a list column, buffer 1 holds the offsets and buffer 3 the values."""
+    return np.frombuffer(batch.column(name).buffers()[buffer] or b"", kind)
+
+
+def make_chunk(examples: list[Labelled], rows: int, labeller: Labeller) -> Chunk:
+    count = len(examples)
+    ids = [array("i", example.input_ids).tobytes() for example in examples]
+    labels = [array("i", example.labels).tobytes() for example in examples]
+    questions = [json.dumps(example.question).encode() for example in examples]
+    offsets = np.cumsum([0, *(len(example.labels) for example in examples)], dtype=np.int32)
+    tokens = [from_buffers(pa.int32(), offsets[-1], b"".join(parts)) for parts in (ids, labels)]
+    columns = [
+        *(from_buffers(TOKENS, count, offsets, children=[values]) for values in tokens),
+        from_buffers(pa.uint64(), count, digests_of(example.group.encode() for example in examples)),
+        from_buffers(pa.string(), count, np.cumsum([0, *map(len, questions)], dtype=np.int32), b"".join(questions)),
+    ]
+    batch = pa.RecordBatch.from_arrays(columns, schema=SCHEMA)
+    trained = int((column(batch, "labels", np.int32, 3) != IGNORE).sum())
+    return Chunk(
+        batch, digests_of(map(bytes.__add__, ids, labels)), rows, trained, labeller.left_out, labeller.shortened
+    )
+
+
+def in_chunks(rows: Iterator[tuple[str, Any]]) -> Iterator[list]:
+    """A chunk also ends at a few megabytes of text, so that a file of books does not fill the memory."""
+    chunk, size = [], 0
+    for place, row in rows:
+        chunk.append((place, row))
+        size += sum([len(value) for value in row.values() if isinstance(value, str)]) if isinstance(row, dict) else 0
+        if len(chunk) == CHUNK_ROWS or size > 4_000_000:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def start_worker(function: Callable[[list], Chunk]) -> None:
+    global worker_function
+    worker_function = function  # type: ignore[name-defined]
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def run_in_worker(rows: list) -> Chunk:
+    return worker_function(rows)  # type: ignore[name-defined]
+
+
+def on_all_cores(function: Callable[[list], Chunk], chunks: Iterator[list]) -> Iterator[Chunk]:
+    """Like map. The workers are forked, and so share the tokenizer; forking is safe on Linux alone."""
+    first = list(islice(chunks, 3))
+    if len(first) < 3 or sys.platform != "linux":
+        yield from map(function, chain(first, chunks))
+        return
+    function(first[0][:1])  # builds the tokenizer once, for all workers
+    with multiprocessing.get_context("fork").Pool(
+        min(len(os.sched_getaffinity(0)), 32), start_worker, [function]
+    ) as pool:
+        yield from pool.imap(run_in_worker, chain(first, chunks))
+
+
+def label_files(files: list[Path], template: Template, options: Options, context_length: int) -> Iterator[Chunk]:
+    def label_rows(rows: list) -> Chunk:
+        labeller, examples = Labeller(template, options, context_length), []
+        for place, row in rows:
+            try:
+                examples += labeller.label(to_example(row, options.columns))
+            except UserError as error:
+                raise UserError(f"{place}: {error}") from error
+        return make_chunk(examples, len(rows), labeller)
+
+    return on_all_cores(label_rows, in_chunks(rows_in(files, options.columns)))
+
+
+def label_custom(split: str, template: Template, options: Options, context_length: int) -> Iterator[Chunk]:
+    rows = custom_rows(options.dataset_config, split, template, context_length)
+    while some := list(islice(rows, CHUNK_ROWS)):
+        labeller = Labeller(template, options, context_length)
+        yield make_chunk([example for row in some for example in labeller.adopt(*row)], len(some), labeller)
+
+
+def template_for(source: Source, options: Options, tokenizer: Tokenizer) -> Template:
+    """Prompts with completions bring their own formatting. Documents need none, and leave a chat model's as it is."""
+    if options.template is None and source.train:
+        for place, row in islice(rows_in(source.train, options.columns), 1):
+            try:
+                first = to_example(row, options.columns)
+            except UserError as error:
+                raise UserError(f"{place}: {error}") from error
+            if first.is_completion or (first.document is not None and not tokenizer.chat_template):
+                return load_template(tokenizer, "plain")
+    return load_template(tokenizer, options.template)
+
+
+def hold_out(groups: np.ndarray, val_size: int | None) -> np.ndarray:
+    """Which examples to validate on: whole groups, in the order of their hashes, so the data alone decides."""
+    room = min(DEFAULT_VAL_SIZE, len(groups) // 20) if val_size is None else val_size
+    if room >= len(groups):
+        raise UserError(f"val_size {room} leaves none of the {len(groups)} examples to train on; give a smaller one")
+    chosen = []
+    for group, size in zip(*np.unique(groups, return_counts=True), strict=True):
+        if room == 0:
+            break
+        if size <= room:
+            chosen.append(group)
+            room -= int(size)
+    return np.isin(groups, np.array(chosen, np.uint64))
+
+
+def settings_of(options: Options) -> dict[str, Any]:
+    """The options that shape the tokens, beside the tokenizer, template and context length."""
+    return {"columns": list(options.columns), "truncate": options.truncate, "train_on_prompt": options.train_on_prompt}
+
+
+def stamps_of(files: list[Path]) -> list:
+    """Any edit changes these, even one that keeps the size and sets the modification time back."""
+    return [[stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for stat in map(os.stat, files)]
+
+
+def write_folder(folder: Path, source: Source, template: Template, options: Options, context_length: int) -> None:
+    """The folder appears whole or not at all. The caller holds its lock."""
+    from tqdm import tqdm
+
+    meta: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "source": [str(path.absolute()) for path in source.train],
+        "val_source": [str(path.absolute()) for path in source.val],
+        "stamps": stamps_of(source.train + source.val),
+        "tokenizer": template.tokenizer.name,
+        "tokenizer_fingerprint": template.tokenizer.fingerprint,
+        "template": template.name,
+        "template_source": template.source,
+        "context_length": context_length,
+        **settings_of(options),
+    }
+    job = template, options, context_length
+    streams = [label_files(source.train, *job) if source.train else label_custom("train_split", *job)]
+    if options.val_size != 0 and (source.val or not source.train):
+        streams.append(label_files(source.val, *job) if source.val else label_custom("test_split", *job))
+    left_out: Counter[str] = Counter()
+    shortened: Counter[str] = Counter()
+    facts, trained_tokens = [], 0  # for each example: its group, its digest, and whether it came as validation
+    with atomic_folder(folder) as draft, tempfile.TemporaryFile(dir=draft) as spill:
+        # The split is known only once every row is seen, so the batches wait on disk.
+        with tqdm(desc=f"preparing {source.name}", unit=" rows", delay=0.5, leave=False, disable=None) as bar:
+            for is_val, chunk in ((is_val, chunk) for is_val, stream in enumerate(streams) for chunk in stream):
+                left_out, shortened = left_out + chunk.left_out, shortened + chunk.shortened
+                trained_tokens += chunk.trained_tokens
+                bar.update(chunk.rows)
+                if count := len(chunk.batch):
+                    pickle.dump(chunk.batch, spill)
+                    group = column(chunk.batch, "group", np.uint64)[:count]
+                    facts.append(np.stack([group, chunk.digests, np.full(count, is_val, np.uint64)]))
+        if not any(0 in fact[2] for fact in facts):
+            reasons = ", ".join(f"{count:,} {reason}" for reason, count in left_out.items()) or "it has no rows"
+            fix = f"; raise --context_length from {context_length}, or cut answers with --truncate" * (
+                "too long" in left_out
+            )
+            raise UserError(f"{', '.join(map(str, source.train)) or source.name} has no usable example: {reasons}{fix}")
+        groups, digests, given = np.concatenate(facts, axis=1)
+        in_val = given == 1 if len(streams) > 1 else hold_out(groups, options.val_size)
+        spill.seek(0)
+        write_splits(draft, (pickle.load(spill) for _ in facts), in_val)
+        meta |= {"kept": len(groups), "left_out": left_out, "shortened": shortened, "held_out": len(streams) == 1}
+        meta |= {"duplicates": len(digests) - len(np.unique(digests)), "trained_tokens": trained_tokens}
+        for name, chosen in (("train", digests[~in_val]), ("val", digests[in_val])):
+            meta[name] = {"examples": len(chosen), "fingerprint": hashlib.sha256(chosen).hexdigest()[:16]}
+        (draft / "meta.json").write_text(json.dumps(meta, indent=2), encoding="utf-8")
+
+
+def write_splits(folder: Path, batches: Iterator[pa.RecordBatch], in_val: np.ndarray) -> None:
+    with pa.ipc.new_file(folder / "train.arrow", SCHEMA) as train, pa.ipc.new_file(folder / "val.arrow", SCHEMA) as val:
+        for batch in batches:
+            sides, in_val = in_val[: len(batch)], in_val[len(batch) :]
+            for file, chosen in ((train, ~sides), (val, sides)):
+                if chosen.any():
+                    mask = from_buffers(pa.bool_(), len(batch), np.packbits(chosen, bitorder="little"))
+                    file.write_batch(batch.filter(mask))
