@@ -12,6 +12,7 @@ from data import Batch, Layout, make_update
 from device import Device
 from model import GPT, Attend, causal_attention
 from prepared import Split
+from util import round_up
 
 
 def masked_attention(batch: Batch, end: Tensor) -> Attend:
@@ -42,8 +43,11 @@ class Pass:
     device: Device
     packed_attention: Callable[[Batch, Tensor], Attend] = masked_attention
     head: Callable[[Tensor, Tensor, Tensor, Tensor | None, torch.dtype], Tensor] = plain_head
+    multiple: int = 1  # of which a packed batch's size must be, for `packed_attention`
 
     def __call__(self, batch: Batch, scale: float | None = None) -> Tensor:
+        if batch.end is not None and len(batch.end) % self.multiple:
+            batch = batch.filled(round_up(len(batch.end), self.multiple), len(batch.rows))
         weight = None if scale is None else torch.full((), scale, device=self.device.where)
         return self.run(batch, self.device.send(flatten(batch)), weight)
 

@@ -1,0 +1,60 @@
+"""The head and its loss, a chunk of rows at a time. A chunk's logits turn into their own gradient, in place."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data import NO_LABEL
+from device import add_product
+from fast.layers import for_autograd, gradient_sum, working
+from util import round_up
+
+LOGITS_AT_ONCE = 2**28
+
+
+def softmax_gradient(logits: Tensor, targets: Tensor, scale: Tensor | None) -> Tensor:
+    """The summed loss. With a scale, overwrites the logits with the gradient of scale * loss."""
+    losses = []
+    rows = max(1, 2**19 // logits.size(1)) if logits.is_cpu else 1024  # the float32 copy stays in the CPU's cache
+    for piece, its_targets in zip(logits.split(rows), targets.split(rows), strict=True):
+        log_probabilities = F.log_softmax(piece, dim=-1, dtype=torch.float32)
+        losses.append(F.nll_loss(log_probabilities, its_targets, reduction="sum"))
+        if scale is not None:
+            weights = (its_targets != NO_LABEL)[:, None] * scale
+            gradient = log_probabilities.exp_().mul_(weights)
+            piece.copy_(gradient.scatter_add_(1, its_targets.clamp(min=0)[:, None], -weights))
+    return torch.stack(losses).sum()
+
+
+def chunked_head(
+    to_gradient: Callable[[Tensor, Tensor, Tensor | None], Tensor],
+    features: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    scale: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The twin of loss.plain_head."""
+    x, matrix, vocab_size = features.detach().to(dtype), working(weight, dtype), len(weight)
+    chunks = -(-len(x) * vocab_size // LOGITS_AT_ONCE)
+    rows = min(len(x), round_up(-(-len(x) // chunks), 16))
+    buffer = x.new_empty(rows, round_up(vocab_size, 64))[:, :vocab_size]  # matrix units want aligned rows
+    dx = torch.empty_like(x)
+    d_weight = gradient_sum(weight) if scale is not None and weight.requires_grad else None
+    losses = []
+    for its_x, its_targets, its_dx in zip(x.split(rows), targets.split(rows), dx.split(rows), strict=True):
+        logits = torch.mm(its_x, matrix.T, out=buffer[: len(its_x)])
+        losses.append(to_gradient(logits, its_targets, scale))
+        if scale is not None:
+            torch.mm(logits, matrix, out=its_dx)
+        if d_weight is not None:
+            add_product(d_weight, logits.T, its_x)
+    del logits, buffer  # before the backward pass needs the room
+    if scale is not None:
+        if for_autograd(weight, d_weight) is None:
+            features.backward(dx)
+        else:
+            torch.autograd.backward([features, weight], [dx, d_weight])
+    return torch.stack(losses).sum()
