@@ -1,0 +1,47 @@
+"""Replays a decoding step as a CUDA graph. Its kernels are so small that launching them from Python is most of it."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+latest: list[torch.cuda.CUDAGraph] = []  # each graph takes over the memory pool of the one before
+
+
+@cache
+def capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()  # only one, since cuBLAS keeps a workspace for each
+
+
+def replayed(step: Callable[[Tensor], Tensor], rows: int, where: torch.device) -> Callable[[Tensor], Tensor]:
+    """The twin of `step`, from tokens and positions (2, B) to logits (B, vocabulary), for any B up to `rows`.
+
+    A graph's shapes are fixed, so the spare rows run too, on token 0 at position 0. Each call overwrites the last
+    one's logits."""
+    graph, logits = torch.cuda.CUDAGraph(), None
+    inputs = torch.zeros(2, rows, dtype=torch.int64, device=where)
+
+    def capture() -> Tensor:
+        capture_stream().wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(capture_stream()):
+            step(inputs)  # a first call sets things up, which a capture cannot hold. Repeating a step is harmless.
+            capture_stream().synchronize()
+            # Not torch.cuda.graph, whose emptying of caches takes longer than a short answer.
+            graph.capture_begin(latest[0].pool() if latest else None, "thread_local")
+            try:
+                outputs = step(inputs)
+            finally:
+                graph.capture_end()
+        latest[:] = [graph]
+        return outputs
+
+    def replay(given: Tensor) -> Tensor:
+        nonlocal logits
+        inputs.copy_(torch.nn.functional.pad(given, (0, rows - given.size(1))))
+        if logits is None:
+            logits = capture()
+        graph.replay()
+        return logits[: given.size(1)]
+
+    return replay

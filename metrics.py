@@ -1,0 +1,126 @@
+"""Marks a model's answers: exact match and F1 by SQuAD's rules, the final number, and hits in a ranked list."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Callable
+from decimal import Decimal
+from statistics import fmean, stdev
+
+from candidates import read_candidates
+from config import METRICS, Options
+from device import Device
+from formats.templates import Template
+from model import GPT
+from predict import Prediction, predict
+from prepared import Question
+from util import UserError, say
+
+HITS = [name for name in METRICS if name.startswith("hits@")]
+NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+# A dash after a word or a number is no minus sign, and a comma belongs to a number only between thousands.
+NUMBER = re.compile(r"((?<![\w)])-\$?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+
+
+def words(text: str) -> list[str]:
+    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(NO_PUNCTUATION)).split()
+
+
+def exact_match(answer: str, gold: str) -> float:
+    return float(words(answer) == words(gold))
+
+
+def f1(answer: str, gold: str) -> float:
+    given, wanted = Counter(words(answer)), Counter(words(gold))
+    return 2 * (given & wanted).total() / (given + wanted).total() if given or wanted else 1.0
+
+
+def last_number(text: str) -> Decimal | None:
+    numbers = [Decimal("-" * bool(sign) + digits.replace(",", "")) for sign, digits in NUMBER.findall(text)]
+    return numbers[-1] if numbers else None
+
+
+def final_number(answer: str, gold: str) -> float:
+    return float(last_number(gold) is not None and last_number(answer) == last_number(gold))
+
+
+COMPARISONS = {"exact_match": exact_match, "f1": f1, "final_number": final_number}
+
+
+def answer_metrics(options: Options) -> list[str]:
+    """Those that need the model's answers. A list of candidates gives all the hits, unless some are named."""
+    names = [name for name in options.metrics if name in COMPARISONS or name in HITS]
+    return names + HITS if options.candidates and not set(names) & set(HITS) else names
+
+
+def check_options(options: Options) -> None:
+    if options.candidates:
+        read_candidates(options.candidates)
+    elif hits := [name for name in options.metrics if name in HITS]:
+        raise UserError(f"{hits[0]} ranks a list; give it as --candidates FILE, with one candidate a line")
+
+
+def right_choices(question: Question, cites: bool) -> set[str]:
+    return set(question.sources) if cites else {answer.strip() for answer in question.answers}
+
+
+def check_questions(questions: list[Question], options: Options) -> None:
+    """Refuses a metric that could only be zero."""
+    if not all(question.answers for question in questions):
+        raise UserError("documents have no answers to compare with; score them with --metrics loss,perplexity alone")
+    if "final_number" in options.metrics and not any(NUMBER.search(gold) for q in questions for gold in q.answers):
+        raise UserError("final_number needs answers that hold a number, and none does; use exact_match or f1")
+    if options.candidates:
+        listed, cites = set(read_candidates(options.candidates)), any(question.sources for question in questions)
+        wanted = [choices for question in questions if (choices := right_choices(question, cites))]
+        absent, kind = [min(choices) for choices in wanted if not choices & listed], "source" if cites else "answer"
+        if len(absent) == len(wanted):
+            raise UserError(f"{options.candidates} holds no row's {kind}; list them as written, such as {absent[0]!r}")
+        if absent:
+            say(f"{options.candidates} lacks the {kind} of {len(absent):,} rows, such as {absent[0]!r}; they will miss")
+
+
+def mark(questions: list[Question], predictions: list[Prediction], names: list[str]) -> list[dict[str, float]]:
+    """Each row's marks, against the best of its right answers. A row has only those that apply to it."""
+    cites, rows = any(question.sources for question in questions), []
+    for question, (answer, ranking) in zip(questions, predictions, strict=True):
+        best = {name: max(compare(answer, gold) for gold in question.answers) for name, compare in COMPARISONS.items()}
+        marks = {name: best[name] for name in names if name in best}
+        right = right_choices(question, cites)
+        for name in (name for name in names if name in HITS and right):
+            marks[name] = float(not right.isdisjoint(ranking[: int(name.removeprefix("hits@"))]))
+            if cites:
+                marks["correctly_answered"] = best["exact_match"]
+            if cites and best["exact_match"]:
+                marks[f"{name}_when_correct"] = marks[name]
+        rows.append(marks)
+    return rows
+
+
+def summarise(rows: list[dict[str, float]]) -> dict[str, float]:
+    """Each share with its standard error, and the count of the correctly answered rows."""
+    figures: dict[str, float] = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        marks = [row[name] for row in rows if name in row]
+        if name == "correctly_answered":
+            figures[name] = int(sum(marks))
+        else:
+            figures[name] = fmean(marks)
+            figures[f"{name}_stderr"] = stdev(marks) / len(marks) ** 0.5 if len(marks) > 1 else 0.0
+    return figures
+
+
+def score_answers(
+    model: GPT,
+    template: Template,
+    device: Device,
+    questions: list[Question],
+    options: Options,
+    stop: Callable[[], bool] = lambda: False,
+) -> dict[str, float]:
+    """For validation, which passes over documents. Every rank calls it, and gets the same figures."""
+    names, questions = answer_metrics(options), [question for question in questions if question.answers]
+    if not names or not questions:
+        return {}
+    figures = summarise(mark(questions, predict(model, template, device, questions, options, stop), names))
+    return {name: figure for name, figure in figures.items() if not name.endswith("_stderr")}
