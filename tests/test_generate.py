@@ -1,0 +1,208 @@
+"""The generator, against transformers and against probabilities worked out by hand."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from toy_tokenizer import make_tokenizer
+
+import decoder
+import generate
+from build import build_model, load_for_inference, open_pretrained
+from config import Options
+from device import Device
+from util import UserError
+
+ROOT = Path(__file__).parent.parent
+PLAIN = Options(device="cpu", dtype="float32", max_new_tokens=12)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def save_model(folder, family="gpt2", padding=0, context=256, chat_template=None, seed=0):
+    """A tiny random model, with weights large enough that its answer depends on the whole prompt."""
+    size = make_tokenizer(folder, chat_template)
+    shared = {"vocab_size": size + padding, "initializer_range": 0.3, "bos_token_id": None, "eos_token_id": size - 3}
+    if family == "gpt2":
+        settings = transformers.GPT2Config(n_embd=32, n_layer=2, n_head=4, n_positions=context, **shared)
+    else:
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "max_position_embeddings": context}
+        settings = transformers.LlamaConfig(num_attention_heads=4, num_key_value_heads=2, **sizes, **shared)
+    torch.manual_seed(seed)
+    peer = transformers.AutoModelForCausalLM.from_config(settings).eval()
+    peer.save_pretrained(folder)
+    return peer
+
+
+def load(folder, options=PLAIN):
+    device = Device(options)
+    return *load_for_inference(str(folder), options, device), device
+
+
+def mixed_prompts(count=9):
+    """Of mixed length, some with a common prefix, one a prefix of another, and one twice."""
+    random = np.random.default_rng(0)
+    prompts = [[7, 8, 9] * (n % 2) + random.integers(256, size=random.integers(1, 90)).tolist() for n in range(count)]
+    return [*prompts, prompts[1][:2], prompts[2], [5]]
+
+
+def their_answer(peer, template, prompt, new_tokens=12, **settings):
+    ids, stops = torch.tensor([prompt]), template.stop_ids
+    settings |= {"attention_mask": torch.ones_like(ids), "eos_token_id": stops, "pad_token_id": stops[0]}
+    tokens = peer.generate(ids, max_new_tokens=new_tokens, do_sample=False, **settings)[0, len(prompt) :].tolist()
+    return template.tokenizer.decode([token for token in tokens if token not in stops])
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_greedy_answers_equal_transformers_in_any_batch(tmp_path, family, monkeypatch):
+    peer, prompts = save_model(tmp_path, family), mixed_prompts()
+    model, template, device = load(tmp_path)
+    template.stop_ids += range(0, 300, 9)  # so that the answers end at different times
+    expected = [their_answer(peer, template, prompt) for prompt in prompts]
+    assert len(set(map(len, expected))) > 3
+    for batch_size in (1, 5, None):
+        assert generate.generate(model, template, device, prompts, replace(PLAIN, batch_size=batch_size)) == expected
+    monkeypatch.setattr(decoder, "PROMPT_TOKENS", 64)
+    assert generate.generate(model, template, device, prompts, PLAIN) == expected
+
+
+def test_repetition_penalty_equals_transformers(tmp_path):
+    peer, prompts = save_model(tmp_path), mixed_prompts(3)
+    model, template, device = load(tmp_path)
+    answers = generate.generate(model, template, device, prompts, replace(PLAIN, repetition_penalty=1.7))
+    assert answers == [their_answer(peer, template, prompt, repetition_penalty=1.7) for prompt in prompts]
+    assert answers != generate.generate(model, template, device, prompts, PLAIN)
+
+
+@pytest.mark.parametrize(
+    ("settings", "shares"),
+    [
+        ({"temperature": 1}, [0.2, 0, 0.4, 0.1, 0.3]),
+        ({"temperature": 0.5}, [4 / 30, 0, 16 / 30, 1 / 30, 9 / 30]),
+        ({"temperature": 1e-60}, [0, 0, 1, 0, 0]),
+        ({"temperature": 1, "top_k": 2}, [0, 0, 4 / 7, 0, 3 / 7]),
+        ({"temperature": 1, "top_k": 99, "top_p": 0.75}, [2 / 9, 0, 4 / 9, 0, 3 / 9]),
+        ({"temperature": 1, "top_k": 3, "top_p": 0.75}, [0, 0, 4 / 7, 0, 3 / 7]),
+        ({"temperature": 1, "top_p": 1e-6}, [0, 0, 1, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_in_the_right_shares(settings, shares):
+    logits, draws = torch.tensor([0.2, 0, 0.4, 0.1, 0.3]).log().expand(1000, -1), np.linspace(0.001, 1, 1000).tolist()
+    counts = Counter(generate.choose_tokens(logits, [], draws, replace(PLAIN, **settings)).tolist())
+    assert [counts[token] / 1000 for token in range(5)] == pytest.approx(shares, abs=0.0015)
+    assert set(counts) == {token for token, share in enumerate(shares) if share}
+
+
+def test_sampling_depends_on_the_seed_alone_and_leaves_torchs_random_state(tmp_path):
+    save_model(tmp_path)
+    loaded, options, prompts = load(tmp_path), replace(PLAIN, temperature=1.5), [[5, 6]] * 3 + [[1] * 20]
+    state = torch.get_rng_state()
+    answers = generate.generate(*loaded, prompts, options)
+    assert len(set(answers)) == 4 and torch.equal(state, torch.get_rng_state())
+    assert answers == generate.generate(*loaded, prompts, replace(options, batch_size=1))
+    assert answers != generate.generate(*loaded, prompts, replace(options, seed=1))
+
+
+def test_a_padding_id_is_never_sampled(tmp_path):
+    save_model(tmp_path, padding=1000)
+    model, template, device = load(tmp_path)
+    for temperature in (0, 100):
+        options = replace(PLAIN, temperature=temperature, max_new_tokens=50)
+        tokens = [token for _, token in generate.stream(model, template, device, {0: [1], 1: [2]}, options)]
+        assert len(tokens) > 50 and max(tokens) < template.tokenizer.vocab_size
+
+
+def test_answers_end_with_the_context_and_a_prompt_that_fills_it_is_refused(tmp_path):
+    peer = save_model(tmp_path, context=20)
+    model, template, device = load(tmp_path)
+    prompts = [[3] * 19, [4] * 15, [5]]
+    expected = [their_answer(peer, template, prompt, min(12, 20 - len(prompt))) for prompt in prompts]
+    assert generate.generate(model, template, device, prompts, PLAIN) == expected
+    with pytest.raises(UserError, match="prompt 2 has 20 tokens"):
+        generate.generate(model, template, device, [[1], [3] * 20], PLAIN)
+
+
+def test_a_broken_model_is_an_error_and_not_an_answer(tmp_path):
+    save_model(tmp_path)
+    model, template, device = load(tmp_path)
+    model.transformer.ln_f.weight[0] = float("nan")
+    with pytest.raises(UserError, match="not finite"):
+        generate.generate(model, template, device, [[1]], PLAIN)
+
+
+def test_the_batch_shrinks_to_the_free_memory(tmp_path, monkeypatch):
+    save_model(tmp_path)
+    model, _, device = load(tmp_path)
+    monkeypatch.setattr(device, "free_memory", lambda: 2**20)
+    rows = generate.rows_that_fit(model, device, 100, PLAIN)
+    cache = decoder.Decoder(model, device, rows, 100).cache
+    assert rows > 1 and 2 * (cache.keys.nbytes + cache.values.nbytes) < 2**20
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.1)])
+def test_steps_equal_a_whole_forward_pass_while_rows_move(tmp_path, family, where, dtype, tolerance):
+    """With float32 weights, as in training. On a GPU the steps are replays of a graph."""
+    save_model(tmp_path, family)
+    options = replace(PLAIN, device=where, dtype=dtype)
+    device = Device(options)
+    model = build_model(open_pretrained(str(tmp_path), options)[0], device, train=True).eval()
+    for _ in range(2):  # a second graph takes over the first one's memory
+        sequences, stepper = mixed_prompts(3), decoder.Decoder(model, device, 7, 100)
+        assert (stepper.replay is not None) == (where == "cuda")
+        logits = stepper.start(sequences)
+        for rows in ([0, 1, 2, 3, 4, 5], [5, 1, 0], [2, 2, 0, 1, 1, 0, 2], [6], [0]):
+            with torch.no_grad(), device.autocast():
+                whole = torch.stack([model(torch.tensor([ids], device=where))[0][0, -1] for ids in sequences])
+            assert (logits - whole).float().norm() < tolerance * whole.float().norm()
+            sequences = [sequences[row] + [new + 10] for new, row in enumerate(rows)]
+            stepper.keep(rows)
+            logits = stepper.step([ids[-1] for ids in sequences])
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_replayed_answers_equal_the_plain_ones(tmp_path, family, temperature):
+    save_model(tmp_path, family)
+    options = replace(PLAIN, device="cuda", temperature=temperature, top_p=0.9, repetition_penalty=1.2, batch_size=5)
+    model, template, device = load(tmp_path, options)
+    template.stop_ids += range(0, 300, 9)
+    replayed = generate.generate(model, template, device, mixed_prompts(), options)
+    device.has_graphs = False
+    assert replayed == generate.generate(model, template, device, mixed_prompts(), options)
+
+
+ON_QAIC = """
+import sys
+from dataclasses import replace
+import candidates, generate
+from build import load_for_inference
+from config import Options
+from device import Device
+
+for where, dtype in (("cpu", "float32"), ("qaic", "float32"), ("qaic", "float16")):
+    options = Options(device=where, dtype=dtype, max_new_tokens=5)
+    device, prompts = Device(options), [[1, 2, 3], [1, 2], [9] * 254]
+    model, template = load_for_inference(sys.argv[1], options, device)
+    sampling = replace(options, temperature=1, top_k=20, top_p=0.9, repetition_penalty=1.2)
+    answers = [generate.generate(model, template, device, prompts, each) for each in (options, sampling)]
+    trie = candidates.answer_trie(template, ["ab", "ac", "d"], "d")
+    print(ascii([answers, candidates.rank(model, device, prompts, trie, 256)]))
+"""
+
+
+def test_qaic_answers_like_the_cpu(tmp_path):
+    save_model(tmp_path, "llama")
+    environment = os.environ | {"PYTHONPATH": f"{ROOT / 'tests' / 'qaic'}{os.pathsep}{ROOT}"}
+    done = subprocess.run([sys.executable, "-c", ON_QAIC, tmp_path], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    on_cpu, on_qaic, _ = done.stdout.splitlines()
+    assert on_cpu == on_qaic
