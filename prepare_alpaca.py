@@ -10,6 +10,7 @@ if __name__ == "__main__":
     options = config.from_command_line("prepare", __doc__)
 
 import shlex
+import sys
 from itertools import groupby
 from pathlib import Path
 
@@ -45,12 +46,8 @@ def marked(input_ids: np.ndarray, labels: np.ndarray, tokenizer: Tokenizer) -> s
 def report(data: Prepared, tokenizer: Tokenizer) -> None:
     meta, lengths = data.meta, np.concatenate([data.train.lengths, data.val.lengths])
     print(f"{data.name}: {summary(meta)}")
-    print(
-        f"{len(data.train):,} to train on, {len(data.val):,} to validate on, {meta['duplicates']:,} duplicates (kept)"
-    )
-    print(
-        f"{lengths.sum():,} tokens, {meta['trained_tokens'] / lengths.sum():.0%} of them trained; template {meta['template']}"
-    )
+    print(f"{len(data.train):,} to train on, {len(data.val):,} to validate on; {meta['duplicates']:,} are duplicates")
+    print(f"{lengths.sum():,} tokens, {meta['trained_share']:.0%} of them trained; template {meta['template']}")
     print(histogram(lengths))
     print(f"\nThe first example, with the trained part in [[ ]]:\n\n{marked(*data.train[0], tokenizer)}\n")
 
@@ -69,9 +66,9 @@ def tokenizer_name(options: config.Options) -> str:
 
 def main(options: config.Options) -> None:
     sources = [find_source(dataset) for dataset in options.dataset]
-    if len(sources) > 1 and not all(source.train for source in sources):
-        raise UserError("custom_dataset is prepared on its own; give several sets to finetune.py to mix them")
     validation = [find_source(dataset) for dataset in options.val_dataset]
+    if len(sources + validation) > 1 and not all(source.train for source in sources + validation):
+        raise UserError("custom_dataset is prepared on its own; finetune.py can mix it with other sets")
     val_files = [path for source in validation for path in source.val or source.train]
     source = Source(
         "+".join(source.name for source in sources)[:100],
@@ -98,5 +95,6 @@ def main(options: config.Options) -> None:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # the example may hold any text
     with short_errors():
         main(options)

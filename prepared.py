@@ -148,7 +148,7 @@ def open_cached(source: Source, options: Options, tokenizer: Tokenizer, context_
     files = [str(path.absolute()) for path in source.train + source.val]
     templates = options.template, load_template(tokenizer, options.template).source
     settings = settings_of(options), options.val_size, options.dataset_config, context_length
-    key = digest(FORMAT_VERSION, files, tokenizer.fingerprint, tokenizer.named, templates, settings)
+    key = digest(FORMAT_VERSION, files, tokenizer.fingerprint, templates, settings)
     folder = DATA_FOLDER / "cache" / f"{source.name}-{key}"
     # A user's own code can read any file, so what it made is good for one launch only.
     stamp = digest(stamps_of(source.train + source.val) if source.train else this_launch())
@@ -194,9 +194,13 @@ def prepared_alpaca(options: Options, tokenizer: Tokenizer, context_length: int)
         return None
     data = read_folder(DATA_FOLDER / "alpaca", "alpaca")
     meta = data.meta
-    suits = not difference(meta, options, tokenizer) and (options.val_size or 0) <= len(data.val)
+    if meta["template_option"] is None and options.template is None:  # then it is the model's to say
+        options = replace(options, template=load_template(tokenizer, None).name)
     suits = (
-        suits and options.context_length in (None, meta["context_length"]) and meta["context_length"] <= context_length
+        not difference(meta, options, tokenizer)
+        and (options.val_size or 0) <= len(data.val)
+        and options.context_length in (None, meta["context_length"])
+        and meta["context_length"] <= context_length
     )
     files = [*last_alpaca(), *map(Path, meta["val_source"])]
     if all(path.is_file() for path in files):

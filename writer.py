@@ -1,14 +1,15 @@
 """Writes a prepared folder: labels the rows on all cores, holds out the validation split, and stores both as Arrow."""
 
+import gc
 import hashlib
 import json
 import multiprocessing
 import os
 import pickle
 import signal
+import struct
 import sys
 import tempfile
-from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -21,12 +22,12 @@ import pyarrow as pa
 
 from config import Options
 from formats.custom import custom_rows
-from formats.examples import rows_in, to_example
+from formats.examples import find_shape, rows_in, to_example
 from formats.sources import Source
 from formats.templates import Template, load_template
 from formats.tokenizer import Tokenizer
 from labels import IGNORE, Labelled, Labeller
-from util import UserError, atomic_folder
+from util import UserError, atomic_folder, say
 
 FORMAT_VERSION = 1
 DEFAULT_VAL_SIZE = 1000
@@ -42,7 +43,6 @@ class Chunk:
     batch: pa.RecordBatch
     digests: np.ndarray  # of each example's tokens and labels
     rows: int
-    trained_tokens: int
     left_out: Counter[str]
     shortened: Counter[str]
 
@@ -63,8 +63,8 @@ def column(batch: pa.RecordBatch, name: str, kind: Any, buffer: int = 1) -> np.n
 
 def make_chunk(examples: list[Labelled], rows: int, labeller: Labeller) -> Chunk:
     count = len(examples)
-    ids = [array("i", example.input_ids).tobytes() for example in examples]
-    labels = [array("i", example.labels).tobytes() for example in examples]
+    ids = [struct.pack(f"{len(example.input_ids)}i", *example.input_ids) for example in examples]
+    labels = [struct.pack(f"{len(example.labels)}i", *example.labels) for example in examples]
     questions = [json.dumps(example.question).encode() for example in examples]
     offsets = np.cumsum([0, *(len(example.labels) for example in examples)], dtype=np.int32)
     tokens = [from_buffers(pa.int32(), offsets[-1], b"".join(parts)) for parts in (ids, labels)]
@@ -74,10 +74,7 @@ def make_chunk(examples: list[Labelled], rows: int, labeller: Labeller) -> Chunk
         from_buffers(pa.string(), count, np.cumsum([0, *map(len, questions)], dtype=np.int32), b"".join(questions)),
     ]
     batch = pa.RecordBatch.from_arrays(columns, schema=SCHEMA)
-    trained = int((column(batch, "labels", np.int32, 3) != IGNORE).sum())
-    return Chunk(
-        batch, digests_of(map(bytes.__add__, ids, labels)), rows, trained, labeller.left_out, labeller.shortened
-    )
+    return Chunk(batch, digests_of(map(bytes.__add__, ids, labels)), rows, labeller.left_out, labeller.shortened)
 
 
 def in_chunks(rows: Iterator[tuple[str, Any]]) -> Iterator[list]:
@@ -96,6 +93,7 @@ def in_chunks(rows: Iterator[tuple[str, Any]]) -> Iterator[list]:
 def start_worker(function: Callable[[list], Chunk]) -> None:
     global worker_function
     worker_function = function  # type: ignore[name-defined]
+    gc.disable()  # labelling makes millions of objects and no cycles
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
@@ -121,8 +119,9 @@ def label_files(files: list[Path], template: Template, options: Options, context
     def label_rows(rows: list) -> Chunk:
         labeller, examples = Labeller(template, options, context_length), []
         for place, row in rows:
+            example = to_example(place, row, options.columns)
             try:
-                examples += labeller.label(to_example(row, options.columns))
+                examples += labeller.label(example)
             except UserError as error:
                 raise UserError(f"{place}: {error}") from error
         return make_chunk(examples, len(rows), labeller)
@@ -139,14 +138,12 @@ def label_custom(split: str, template: Template, options: Options, context_lengt
 
 def template_for(source: Source, options: Options, tokenizer: Tokenizer) -> Template:
     """Prompts with completions bring their own formatting. Documents need none, and leave a chat model's as it is."""
-    if options.template is None and source.train:
-        for place, row in islice(rows_in(source.train, options.columns), 1):
-            try:
-                first = to_example(row, options.columns)
-            except UserError as error:
-                raise UserError(f"{place}: {error}") from error
-            if first.is_completion or (first.document is not None and not tokenizer.chat_template):
-                return load_template(tokenizer, "plain")
+    for place, row in islice(rows_in(source.train, options.columns), 1):
+        first = to_example(place, row, options.columns)
+        if unused := [key for key in row if key and key not in find_shape(tuple(row), options.columns, True).values()]:
+            say(f"{source.name}: not using the columns {', '.join(unused)}")
+        if first.is_completion or (first.document is not None and not tokenizer.chat_template):
+            return load_template(tokenizer, options.template or "plain")
     return load_template(tokenizer, options.template)
 
 
@@ -187,6 +184,7 @@ def write_folder(folder: Path, source: Source, template: Template, options: Opti
         "tokenizer": template.tokenizer.name,
         "tokenizer_fingerprint": template.tokenizer.fingerprint,
         "template": template.name,
+        "template_option": options.template,
         "template_source": template.source,
         "context_length": context_length,
         **settings_of(options),
@@ -197,16 +195,17 @@ def write_folder(folder: Path, source: Source, template: Template, options: Opti
         streams.append(label_files(source.val, *job) if source.val else label_custom("test_split", *job))
     left_out: Counter[str] = Counter()
     shortened: Counter[str] = Counter()
-    facts, trained_tokens = [], 0  # for each example: its group, its digest, and whether it came as validation
+    facts, tokens, trained = [], 0, 0  # for each example: its group, its digest, and whether it came as validation
     with atomic_folder(folder) as draft, tempfile.TemporaryFile(dir=draft) as spill:
         # The split is known only once every row is seen, so the batches wait on disk.
         with tqdm(desc=f"preparing {source.name}", unit=" rows", delay=0.5, leave=False, disable=None) as bar:
             for is_val, chunk in ((is_val, chunk) for is_val, stream in enumerate(streams) for chunk in stream):
                 left_out, shortened = left_out + chunk.left_out, shortened + chunk.shortened
-                trained_tokens += chunk.trained_tokens
                 bar.update(chunk.rows)
                 if count := len(chunk.batch):
                     pickle.dump(chunk.batch, spill)
+                    labels = column(chunk.batch, "labels", np.int32, 3)
+                    tokens, trained = tokens + len(labels), trained + int(np.count_nonzero(labels != IGNORE))
                     group = column(chunk.batch, "group", np.uint64)[:count]
                     facts.append(np.stack([group, chunk.digests, np.full(count, is_val, np.uint64)]))
         if not any(0 in fact[2] for fact in facts):
@@ -217,20 +216,22 @@ def write_folder(folder: Path, source: Source, template: Template, options: Opti
             raise UserError(f"{', '.join(map(str, source.train)) or source.name} has no usable example: {reasons}{fix}")
         groups, digests, given = np.concatenate(facts, axis=1)
         in_val = given == 1 if len(streams) > 1 else hold_out(groups, options.val_size)
+        sides = {"train": ~in_val, "val": in_val & (np.cumsum(in_val) <= (options.val_size or len(in_val)))}
         spill.seek(0)
-        write_splits(draft, (pickle.load(spill) for _ in facts), in_val)
-        meta |= {"kept": len(groups), "left_out": left_out, "shortened": shortened, "held_out": len(streams) == 1}
-        meta |= {"duplicates": len(digests) - len(np.unique(digests)), "trained_tokens": trained_tokens}
-        for name, chosen in (("train", digests[~in_val]), ("val", digests[in_val])):
-            meta[name] = {"examples": len(chosen), "fingerprint": hashlib.sha256(chosen).hexdigest()[:16]}
+        write_splits(draft, (pickle.load(spill) for _ in facts), sides)
+        meta |= {"kept": len(groups), "left_out": left_out, "shortened": shortened}
+        meta |= {"duplicates": len(digests) - len(np.unique(digests)), "trained_share": trained / tokens}
+        for name, side in sides.items():
+            meta[name] = {"examples": int(side.sum()), "fingerprint": hashlib.sha256(digests[side]).hexdigest()[:16]}
         (draft / "meta.json").write_text(json.dumps(meta, indent=2), encoding="utf-8")
 
 
-def write_splits(folder: Path, batches: Iterator[pa.RecordBatch], in_val: np.ndarray) -> None:
+def write_splits(folder: Path, batches: Iterator[pa.RecordBatch], sides: dict[str, np.ndarray]) -> None:
+    done = 0
     with pa.ipc.new_file(folder / "train.arrow", SCHEMA) as train, pa.ipc.new_file(folder / "val.arrow", SCHEMA) as val:
         for batch in batches:
-            sides, in_val = in_val[: len(batch)], in_val[len(batch) :]
-            for file, chosen in ((train, ~sides), (val, sides)):
-                if chosen.any():
-                    mask = from_buffers(pa.bool_(), len(batch), np.packbits(chosen, bitorder="little"))
-                    file.write_batch(batch.filter(mask))
+            for file, side in ((train, sides["train"]), (val, sides["val"])):
+                mask = np.packbits(side[done : done + len(batch)], bitorder="little")
+                if mask.any():
+                    file.write_batch(batch.filter(from_buffers(pa.bool_(), len(batch), mask)))
+            done += len(batch)

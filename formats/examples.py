@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from config import Options
-from formats.rows import JSON, MAX_ROW_CHARACTERS, Formatted, clean_name, lines_of, open_text, read_rows
+from formats.rows import JSON, MAX_ROW_CHARACTERS, Formatted, Written, clean_name, lines_of, open_text, read_rows
 from formats.sources import find_source
 from formats.templates import Message, user_message
 from util import UserError
@@ -27,7 +27,7 @@ PARTS = {
     "mask": ("mask",),
 }
 PART_OF = {name: part for part, names in PARTS.items() for name in names}
-ABOUT_A_DOCUMENT = {"", "id", "url", "title", "source", "meta", "metadata", "date", "timestamp"}
+DOCUMENT_COLUMNS = {"text", "", "id", "url", "title", "source", "meta", "metadata", "date", "timestamp"}
 ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 ROLES |= {"assistant": "assistant", "gpt": "assistant", "bot": "assistant", "model": "assistant", "tool": "tool"}
 
@@ -55,37 +55,35 @@ def renamings(columns: tuple[str, ...]) -> dict[str, str]:
 
 @lru_cache
 def find_shape(keys: tuple[str, ...], columns: tuple[str, ...], need_answers: bool) -> dict[str, str]:
-    """Which of a row's keys holds each part. A completion's key is also given under "completion"."""
-    renamed, found = renamings(columns), [clean_name(key) for key in keys]
-    listed = f"the columns are {', '.join(repr(key[:40]) for key in keys[:20]) or 'missing'}"
+    """Which of a row's keys holds each part. The key of a prompt's completion is also given under "completion"."""
+    renamed, found = renamings(columns), [(clean_name(key), key) for key in keys]
+    listed = f"the columns are {', '.join(repr(key[:40]) for key in keys[:20])}"
+    if absent := set(renamed.values()) - {"", *dict(found)}:
+        raise UserError(f"--columns names {min(absent)!r}, but {listed}")
     asked = {PART_OF[ours] for ours in renamed}
-    pairs = [(ours, key) for ours, theirs in renamed.items() for key in keys if theirs and clean_name(key) == theirs]
-    if absent := [theirs for theirs in renamed.values() if theirs and theirs not in found]:
-        raise UserError(f"--columns names {absent[0]!r}, but {listed}")
-    for name, key in zip(found, keys, strict=True):
-        if name in PART_OF and PART_OF[name] not in asked and name not in renamed.values():
-            pairs.append((name, key))
+    pairs = [(ours, dict(found)[theirs]) for ours, theirs in renamed.items() if theirs]
+    pairs += [
+        (name, key)
+        for name, key in found
+        if name in PART_OF and PART_OF[name] not in asked and name not in renamed.values()
+    ]
     shape = {PART_OF[name]: key for name, key in pairs}
-    if "text" in asked & shape.keys() or (
-        "text" in shape and set(found) - {"text"} <= ABOUT_A_DOCUMENT and not asked & {"prompt"}
-    ):
+    if "text" in shape and ("text" in asked or (not asked and dict(found).keys() <= DOCUMENT_COLUMNS)):
         return {"text": shape["text"]}
     if "chat" in shape and ("chat" in asked or "answer" not in shape):
         # Beside a chat, `source` nearly always names the collection that it came from, and is nothing to cite.
         return {part: shape[part] for part in ("chat", "system", "tools", "mask", *asked & {"source"}) if part in shape}
-    if "chat" in shape and "answer" not in asked:
-        raise UserError(
-            f"{listed}, a chat and an answer; choose with --columns messages={shape['chat']} or output={shape['answer']}"
-        )
     for name, key in pairs:
-        if key != (other := shape[PART_OF[name]]):
+        part = "answer" if PART_OF[name] == "chat" and "answer" not in asked else PART_OF[name]
+        if key != shape[part]:
             raise UserError(
-                f"{listed}, and {key} or {other} could be the {PART_OF[name]}; choose with --columns {name}={key}"
+                f"{listed}, so {key} or {shape[part]} could hold the {part}; choose, as in --columns {name}={key}"
             )
-    if not shape.keys() & {"prompt", "input"} or (need_answers and "answer" not in shape):
-        lacking = "answer" if shape.keys() & {"prompt", "input"} else "prompt"
+    has_prompt = "prompt" in shape or "input" in shape
+    if not has_prompt or (need_answers and "answer" not in shape):
         raise UserError(
-            f"no {lacking} found: {listed}; name them as in --columns instruction=Q,output=A (documents: text=T)"
+            f"no {'answer' if has_prompt else 'prompt'} found: {listed}. Add it, or name yours as in "
+            "--columns instruction=Q,output=A (for documents, text=T)"
         )
     shape = {part: key for part, key in shape.items() if part not in ("chat", "text", "mask")}
     return shape | {name: key for name, key in pairs if name == "completion" and "prompt" in dict(pairs)}
@@ -97,14 +95,14 @@ def as_text(value: Any, name: str) -> str:
             raise UserError(f"{name} is longer than the {MAX_ROW_CHARACTERS:,} characters that a row may hold")
         try:
             return value if value.isascii() else value.encode().decode()
-        except UnicodeError as error:
+        except UnicodeEncodeError as error:
             raise UserError(f"{name} holds half a character, {value[error.start]!r}; remove it") from error
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, int | Decimal):
         return str(value).lower()  # true and false, as JSON writes them
     if isinstance(value, float):
-        return f"{value:.15g}"  # a spreadsheet's precision, and 7 for 7.0
+        return value.text if isinstance(value, Written) else f"{value:.15g}"  # as a spreadsheet shows it: 7 for 7.0
     if isinstance(value, Formatted):
         raise UserError(f"{name} is a formatted number or date, stored as {value.value}; save the sheet as CSV")
     raise UserError(f"{name} must be text, not the {type(value).__name__} {str(value)[:60]}")
@@ -154,7 +152,14 @@ def as_message(turn: Any, masked: list[str]) -> Message:
     return message | {"weight": 0} if speaker in masked or turn.get("weight") == "0" else message
 
 
-def to_example(row: Any, columns: tuple[str, ...], need_answers: bool = True) -> Example:
+def to_example(place: str, row: Any, columns: tuple[str, ...], need_answers: bool = True) -> Example:
+    try:
+        return parse_row(row, columns, need_answers)
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from error
+
+
+def parse_row(row: Any, columns: tuple[str, ...], need_answers: bool) -> Example:
     if not isinstance(row, dict):
         raise UserError(f"a row must be an object with named fields, not {str(row)[:60]}")
     shape = find_shape(tuple(row), columns, need_answers)
@@ -189,10 +194,9 @@ def to_example(row: Any, columns: tuple[str, ...], need_answers: bool = True) ->
 def rows_in(files: list[Path], columns: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     names = {*PART_OF, *renamings(columns).values()} - {""}
     for path in files:
-        label = str(path)
         for place, row in read_rows(path, names):
             if row != {}:
-                yield f"{label}, {place}", row
+                yield f"{path}, {place}", row
 
 
 def read_examples(source: str, options: Options, need_answers: bool = True) -> Iterator[Example]:
@@ -203,7 +207,4 @@ def read_examples(source: str, options: Options, need_answers: bool = True) -> I
             yield from (Example([user_message(line.strip())]) for line in lines_of(file, files[0]) if line.strip())
         return
     for place, row in rows_in(files, options.columns):
-        try:
-            yield to_example(row, options.columns, need_answers)
-        except UserError as error:
-            raise UserError(f"{place}: {error}") from error
+        yield to_example(place, row, options.columns, need_answers)

@@ -8,11 +8,12 @@ import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from decimal import Decimal
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
+
+import chardet
 
 from util import UserError
 
@@ -20,8 +21,8 @@ MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 64
 HEADER_WITHIN = 30  # rows
 ENCODING_SAMPLE = 16_000_000  # bytes
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-JSON = json.JSONDecoder(parse_float=Decimal)  # so that 1.50 stays 1.50
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS += ["cp1251", "cp932", "cp949", "gb18030"]  # Excel's in other scripts, which must not pass for cp1252
 
 Rows = Iterator[tuple[str, Any]]  # each row with its place, such as "line 7"
 
@@ -33,21 +34,29 @@ class Formatted:
     value: Any
 
 
+class Written(float):
+    """A JSON number that remembers its spelling, so that as text 1.50 stays 1.50."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+JSON = json.JSONDecoder(parse_float=Written)
+
+
 def open_bytes(path: Path) -> Any:
     return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
 def open_text(path: Path) -> io.TextIOWrapper:
-    import charset_normalizer
-
     file = open_bytes(path)
-    sample = file.read(ENCODING_SAMPLE) + file.readline(ENCODING_SAMPLE)
-    sample = sample[: len(sample) // 2 * 2] if file.read(1) else sample  # whole characters, in UTF-16 too
-    match = charset_normalizer.from_bytes(sample, cp_isolation=ENCODINGS).best()
-    if match is None:
-        raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+    found = chardet.detect(file.read(ENCODING_SAMPLE), max_bytes=ENCODING_SAMPLE, include_encodings=ENCODINGS)[
+        "encoding"
+    ]
+    if found is None:
+        raise UserError(f"{path} is not text, parquet or xlsx; save it as one of those")
     file.seek(0)
-    return io.TextIOWrapper(file, "utf_8_sig" if match.encoding == "utf_8" else match.encoding)
+    return io.TextIOWrapper(file, "utf-8" if found == "ascii" else found)  # the rest may go beyond ASCII
 
 
 def too_long(path: Path, place: str) -> UserError:
@@ -122,49 +131,53 @@ def table_rows(records: Iterable[tuple[str, list]], path: Path, names: Collectio
             yield place, dict(zip(columns[:width], cells, strict=False))
 
 
-def csv_records(lines: Iterable[str], delimiter: str, path: Path) -> Iterator[tuple[str, list]]:
-    reader, line = csv.reader(lines, delimiter=delimiter, strict=True), 1
+def csv_records(reader: Any, path: Path) -> Iterator[tuple[str, list]]:
+    line = 1
     try:
         for cells in reader:
             yield f"line {line}", cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise UserError(
-            f'{path}, line {line}: {error}; a quoted value must be closed, and write its own " as ""'
-        ) from error
+        raise UserError(f'{path}, line {line}: {error}; close a quoted value, and write its own " as ""') from error
 
 
 def csv_rows(lines: Iterator[str], path: Path, names: Collection[str]) -> Rows:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     top = list(islice(lines, HEADER_WITHIN))
-    ranks = {
-        mark: max(header_rank(next(csv.reader([line], delimiter=mark)), names) for line in top) for mark in ",\t;|"
-    }
-    return table_rows(csv_records(chain(top, lines), max(ranks, key=ranks.__getitem__), path), path, names)
+    splits = [
+        (mark, next(csv.reader([line], delimiter=mark, skipinitialspace=True)), line)
+        for mark in ",\t;|"
+        for line in top
+    ]
+    mark, _, header = max(splits, key=lambda split: header_rank(split[1], names))
+    reader = csv.reader(
+        chain(top, lines), delimiter=mark, skipinitialspace=f"{mark} " in header and mark != "\t", strict=True
+    )
+    return table_rows(csv_records(reader, path), path, names)
 
 
 def cell_value(cell: Any) -> Any:
-    if cell.value is None or isinstance(cell.value, str | bool) or cell.number_format in ("General", "@"):
-        return cell.value
-    if cell.number_format.lower().replace("\\", "") == "yyyy-mm-dd":
-        return f"{cell.value:%Y-%m-%d}"
-    return cell.value if cell.number_format == "0" and isinstance(cell.value, int) else Formatted(cell.value)
+    value, style = cell.value, (cell.number_format or "").lower().replace("\\", "")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if value is None or isinstance(value, str) or style in ("general", "@") or (style == "0" and value % 1 == 0):
+        return value
+    return f"{value:%Y-%m-%d}" if style == "yyyy-mm-dd" else Formatted(value)
 
 
 def xlsx_rows(path: Path, names: Collection[str]) -> Rows:
     import openpyxl
 
     with open_bytes(path) as file:
-        sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-        ranks = []
-        for sheet in sheets:
+        ranks, width = {}, 1
+        for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
             sheet.reset_dimensions()  # some programs record too small a size
-            top = islice(sheet.values, HEADER_WITHIN)
-            ranks.append(max((header_rank(cells, names)[0] for cells in top), default=0))
-        if sum(rank > 1 for rank in ranks) > 1:
-            titles = ", ".join(sheet.title for sheet, rank in zip(sheets, ranks, strict=True) if rank > 1)
-            raise UserError(f"{path} has examples on several sheets ({titles}); save each as a file of its own")
-        rows = enumerate(sheets[ranks.index(max(ranks))].rows, 1)
+            top = list(islice(sheet.values, HEADER_WITHIN))
+            ranks[sheet] = max((header_rank(cells, names) for cells in top), default=(0, 0))
+            width = max([width, *map(len, top)])
+        if len(titles := [sheet.title for sheet, rank in ranks.items() if rank[0] > 1]) > 1:
+            raise UserError(f"{path} has examples on the sheets {', '.join(titles)}; save each as a file of its own")
+        rows = enumerate(max(ranks, key=ranks.__getitem__).iter_rows(max_col=width), 1)
         yield from table_rows(((f"row {n}", [cell_value(cell) for cell in cells]) for n, cells in rows), path, names)
 
 

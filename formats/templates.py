@@ -57,7 +57,7 @@ def refuse(message: str) -> NoReturn:
 
 def to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     """Jinja's own filter escapes HTML, which transformers' does not."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, default=float, **layout)
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
 def with_fixed_date(source: str) -> str:
@@ -96,9 +96,17 @@ class Template:
         names = {id: token for token, id in tokenizer.whole_tokens.items()}
         self.stop_tokens = [names[id] for id in self.stop_ids]
         # Our own templates copy text as it is, so one rendering with blanks serves every single-turn row, far faster.
-        self.forms: list[str] = []
-        if source.removeprefix(BOS) in BUILT_IN.values():
-            self.forms = [self.render([user_message("{0}", second)], prompt=True) for second in ("", "{1}")]
+        self.is_ours = source.removeprefix(BOS) in BUILT_IN.values()
+        self.forms: dict[bool, tuple[list[int], str]] = {}
+
+    def form(self, has_input: bool) -> tuple[list[int], str]:
+        """A single-turn prompt with {} for its fields, after the ids of an opening that is the same in every row."""
+        if has_input not in self.forms:
+            text = self.render([user_message("{0}", "{1}" * has_input)], prompt=True)
+            # In GPT-2's vocabulary no token runs from a word into white space, so the text can be cut there.
+            opening = text.partition("{0}")[0].rstrip() if self.tokenizer.is_gpt2 else ""
+            self.forms[has_input] = self.tokenizer.encode_rendered(opening), text.removeprefix(opening)
+        return self.forms[has_input]
 
     def render(self, messages: list[Message], tools: list | None = None, prompt: bool = False) -> str:
         try:
@@ -116,10 +124,10 @@ class Template:
         The two are encoded apart, so that no token spans them and the prompt's ids are those of inference."""
         hide, encode = self.tokenizer.hide_controls, self.tokenizer.encode_rendered
         first, last = messages[0], messages[-1]
-        if self.forms and len(messages) == 2 and first["role"] == "user" and not tools and "tool_calls" not in last:
-            fields = hide(first.get("instruction", first["content"])), hide(first.get("input", ""))
-            prompt = self.forms["input" in first].format(*fields)
-            return encode(prompt), self.tokenizer.encode_continuation(last["content"]) + self.stop_ids[:1]
+        if self.is_ours and len(messages) == 2 and first["role"] == "user" and not tools and "tool_calls" not in last:
+            opening, form = self.form("input" in first)
+            prompt = form.format(hide(first.get("instruction", first["content"])), hide(first.get("input", "")))
+            return opening + encode(prompt), self.tokenizer.encode_continuation(last["content"]) + self.stop_ids[:1]
         messages, tools = hide(messages), hide(tools)
         prompt, whole = self.render(messages[:-1], tools, prompt=True), self.render(messages, tools)
         self.check_nothing_dropped(messages, tools, whole)
@@ -146,9 +154,11 @@ class Template:
             )
         for index, message in enumerate(messages):
             rewritable = message["role"] == "assistant" and index < len(messages) - 1
-            if not rewritable and message["content"].strip() not in whole:  # changed or dropped: see which
+            if (
+                not (rewritable or self.is_ours) and message["content"].strip() not in whole
+            ):  # changed or dropped: see which
                 other = [*messages[:index], message | {"content": "?"}, *messages[index + 1 :]]
-                if not self.forms and self.render(other, tools) == whole:
+                if self.render(other, tools) == whole:
                     raise UserError(
                         f"the template {self.name} drops {message['role']} messages; give another --template"
                     )

@@ -27,6 +27,10 @@ def read_json(path: Path | None) -> dict[str, Any]:
         raise UserError(f"{path} is not valid JSON ({error}); restore or correct it") from error
 
 
+def with_mark(token: re.Match) -> str:
+    return token[0][0] + MARK + token[0][1:]
+
+
 def without_leading_space(step: Any) -> Any:
     """A normalizer or pre-tokenizer, less the space that SentencePiece-style vocabularies put before a text."""
     if isinstance(step, list):
@@ -56,7 +60,7 @@ def tiktoken_encoder(vocab: dict[str, int]) -> Callable[[str], list[int]]:
 class Tokenizer:
     def __init__(self, name: str, path: Path, add_tokens: tuple[str, ...]) -> None:
         self.name = name
-        self.spec = read_json(path) | {"truncation": None, "padding": None}
+        self.spec: dict[str, Any] = read_json(path) | {"truncation": None, "padding": None}
         if "vocab" not in self.spec.get("model", {}):
             raise UserError(f"{path} holds no vocabulary; name another --tokenizer")
         self.config = read_json(find_file(name, "special_tokens_map.json"))
@@ -119,7 +123,7 @@ class Tokenizer:
     def hide_controls(self, value: Any) -> Any:
         """Marks the control tokens in a user's text, however nested, so that encode_rendered leaves them as text."""
         if isinstance(value, str):
-            return self.to_hide.sub(lambda found: found[0][0] + MARK + found[0][1:], value)
+            return self.to_hide.sub(with_mark, value)
         if isinstance(value, dict):
             return {self.hide_controls(key): self.hide_controls(part) for key, part in value.items()}
         return [self.hide_controls(part) for part in value] if isinstance(value, list) else value
@@ -155,9 +159,9 @@ class Tokenizer:
 
     @cached_property
     def stop_ids(self) -> list[int]:
-        listed = read_json(find_file(self.name, "generation_config.json")).get("eos_token_id")
-        others = listed if isinstance(listed, list) else [listed]
-        return [self.whole_tokens[self.named["eos_token"]], *(id for id in others if id in self.whole_tokens.values())]
+        listed: Any = read_json(find_file(self.name, "generation_config.json")).get("eos_token_id")
+        others = [id for id in (listed if isinstance(listed, list) else [listed]) if id in self.whole_tokens.values()]
+        return [self.whole_tokens[self.named["eos_token"]], *others]
 
     @cached_property
     def context_length(self) -> int:
@@ -169,11 +173,14 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Of what decides the ids, however the file is laid out, so that a saved copy has the same."""
-        steps = re.findall(
-            r'"type": "(?!Sequence)(\w+)', json.dumps([self.spec["normalizer"], self.spec["pre_tokenizer"]])
-        )
-        facts = [list(self.spec["model"]["vocab"]), sorted(self.whole_tokens.items()), steps]
-        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+        vocab, merges = self.spec["model"]["vocab"], self.spec["model"].get("merges", [])
+        facts = [
+            sorted(vocab, key=vocab.__getitem__) if isinstance(vocab, dict) else vocab,
+            [merge if isinstance(merge, str) else " ".join(merge) for merge in merges],
+            [self.spec["normalizer"], self.spec["pre_tokenizer"], self.whole_tokens, self.named["eos_token"]],
+        ]
+        text = json.dumps(facts, sort_keys=True).replace(', "use_regex": true', "")  # older files leave that unsaid
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def load_tokenizer(name: str, add_tokens: tuple[str, ...] = ()) -> Tokenizer:

@@ -1,0 +1,323 @@
+"""Files as people save them, the shapes of their rows, and the names that stand for them."""
+
+import csv
+import datetime
+import gzip
+import io
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from toy_tokenizer import make_tokenizer
+
+from config import Options
+from formats.examples import read_examples
+from formats.rows import MAX_ROW_CHARACTERS
+from formats.sources import find_source
+from formats.tokenizer import load_tokenizer
+from prepared import open_for_scoring
+from util import UserError
+
+HEADER = ["instruction", "input", "output"]
+CELLS = [
+    ["Translate to French.", "coffee, please", "Un café, s’il vous plaît — 3 €."],
+    ["Which agent is Bond?", "", "007"],
+    ["What is 3 + 4?", "", "7"],
+    ["Sodium; its symbol in capitals?", "", "NA"],
+    ["What does Python return by default?", "", "None"],
+    ['Say "hi"\ttwice.', "", "hi\nhi"],
+]
+ROWS = [dict(zip(HEADER, cells, strict=True)) for cells in CELLS]
+TYPED = [row | {"input": row["input"] or None, "output": 7 if row["output"] == "7" else row["output"]} for row in ROWS]
+CHAT = [("user", "Q"), ("assistant", "A")]
+TITLE = [["Questions, answers; and more"], []]
+
+
+def table(rows=(HEADER, *CELLS), delimiter=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+def lines(rows=ROWS):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def workbook(*sheets, number_format="General"):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for rows in sheets:
+        sheet = book.create_sheet()
+        for row in rows:
+            sheet.append(row)
+        sheet["B2"].number_format = number_format
+    book.save(file)
+    return file.getvalue()
+
+
+def parquet(rows=ROWS):
+    file = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), file)
+    return file.getvalue()
+
+
+SHOUTED = [" Instruction", "INPUT ", "Output"]
+TEXTS = {
+    "commas.csv": table(),
+    "semicolons.csv": table(delimiter=";"),
+    "tabs.tsv": table(delimiter="\t"),
+    "tabs.csv": table(delimiter="\t"),
+    "tabs.txt": table(delimiter="\t"),
+    "title.csv": table([*TITLE, HEADER, *CELLS], ";"),
+    "blank-rows.csv": table([[], HEADER, ["", "", ""], *CELLS[:2], [], *CELLS[2:], [" "]]),
+    "headers.csv": table([SHOUTED, *CELLS]),
+    "index.csv": table([["", *HEADER], *([number, *cells] for number, cells in enumerate(CELLS))]),
+    "joined.csv": table([HEADER, *CELLS[:2], HEADER, *CELLS[2:]]),
+    "spaced.csv": "\n".join(", ".join('"' + cell.replace('"', '""') + '"' for cell in row) for row in [HEADER, *CELLS]),
+    "lines.jsonl": lines(),
+    "lines.json": lines(),
+    "blank-rows.jsonl": "\n" + lines().replace("\n", "\n\n"),
+    "typed.jsonl": lines(TYPED),
+    "headers.jsonl": lines([dict(zip(SHOUTED, cells, strict=True)) for cells in CELLS]),
+    "array.json": json.dumps(TYPED, ensure_ascii=False),
+    "indented.json": json.dumps(ROWS, ensure_ascii=False, indent=2),
+}
+FILES = {
+    "plain.parquet": parquet(),
+    "nulls.parquet": parquet([row | {"input": row["input"] or None, "text": "derived"} for row in ROWS]),
+    "typed.xlsx": workbook([HEADER, *(list(row.values()) for row in TYPED)]),
+    "title.xlsx": workbook([["Notes"]], [*TITLE, SHOUTED, [], *CELLS]),
+}
+for name, text in TEXTS.items():
+    FILES[name] = text.encode()
+    FILES[f"{name}.gz"] = gzip.compress(text.encode("utf-8-sig"))
+    for encoding in ("utf-8-sig", "cp1252", "utf-16"):
+        FILES[f"{encoding}-crlf-{name}"] = text.replace("\n", "\r\n").encode(encoding)
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def read(name, content, need_answers=True, columns=()):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(read_examples(name, Options(columns=columns), need_answers))
+
+
+def turns(example):
+    return [(message["role"], message["content"]) for message in example.messages]
+
+
+def test_every_way_of_saving_gives_the_same_tokens():
+    make_tokenizer(Path("toy"))
+    tokenizer, fingerprints = load_tokenizer("toy"), {}
+    for name, content in FILES.items():
+        examples = read(name, content)
+        assert [example.answers for example in examples] == [[row["output"]] for row in ROWS], name
+        fingerprints[name] = open_for_scoring(Options(dataset=(name,)), tokenizer, 1024)[0].fingerprint
+    assert fingerprints == dict.fromkeys(FILES, fingerprints["plain.parquet"])
+
+
+@pytest.mark.parametrize("answer", ["€39.90", "a\u200bb", "Ã© is a garbled é", "你好", "🙂"])
+def test_utf8_is_never_taken_for_another_encoding(answer):
+    assert read("a.csv", table([["question", "answer"], ["Well?", answer]]))[0].answers == [answer]
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"instruction": "Q", "input": "C", "output": "A", "text": "derived"}, "Q\n\nC"),
+        ({"instruction": "Q", "context": "C", "response": "A", "category": "any"}, "Q\n\nC"),
+        ({"question": "Q", "answer": "A"}, "Q"),
+        ({"input": "Q", "target": "A"}, "Q"),
+        ({"input": "Q", "output": "A"}, "Q"),
+        ({"prompt": "Q", "response": "A"}, "Q"),
+        ({"prompt": "Q", "completion": "A<|endoftext|>"}, "Q"),
+        ({"messages": [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in CHAT]}, "Q"),
+        ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}], "source": "forum"}, "Q"),
+        (
+            {
+                "system": "",
+                "mask": "User",
+                "conversations": [{"from": role.title(), "value": text} for role, text in CHAT],
+            },
+            "Q",
+        ),
+    ],
+)
+def test_every_shape_becomes_a_conversation(row, prompt):
+    for name, content in (("a.jsonl", lines([row])), ("a.parquet", parquet([row]))):
+        (example,) = read(name, content)
+        assert turns(example) == [("user", prompt), ("assistant", "A")]
+        assert (example.answers, example.is_completion) == (["A"], "completion" in row)
+
+
+def test_a_list_of_answers_trains_the_first_and_keeps_all():
+    (example,) = read("a.jsonl", lines([{"system": "Be brief.", "question": "Q", "answer": ["one", 1]}]))
+    assert turns(example) == [("system", "Be brief."), ("user", "Q"), ("assistant", "one")]
+    assert example.answers == ["one", "1"]
+
+
+def test_sources_are_cited_after_the_answer():
+    content = lines([{"question": "Q", "answer": "A", "source": source} for source in ("d1", ["d1", 2], None)])
+    examples = read("a.jsonl", content)
+    assert [turns(example)[1][1] for example in examples] == ["A<url>d1</url>", "A<url>d1</url><url>2</url>", "A"]
+    assert (examples[1].answers, examples[1].sources) == (["A"], ["d1", "2"])
+    assert turns(read("a.jsonl", content, columns=("source=",))[0])[1][1] == "A"
+
+
+def test_numbers_keep_their_spelling():
+    content = "".join(f'{{"question": "Q", "answer": {value}}}\n' for value in ("1.50", "0", "0.0000001", "true"))
+    assert [example.answers[0] for example in read("a.jsonl", content)] == ["1.50", "0", "0.0000001", "true"]
+
+
+def test_columns_maps_other_names_and_settles_doubt():
+    (example,) = read(
+        "a.csv", "My title\nFrage;Antwort;answer\nQ;A;other\n", columns=("instruction=Frage", "output=antwort")
+    )
+    assert turns(example) == [("user", "Q"), ("assistant", "A")]
+    assert read("a.csv", "text,stars\nGood.,5\n", columns=("text=text",))[0].document == "Good."
+    assert read("a.csv", "text,stars\nGood.,5\n", columns=("input=text", "output=stars"))[0].answers == ["5"]
+
+
+def test_prompts_need_no_answers():
+    for name, content in (("a.txt", "One, two?\n\n{Three}?\n"), ("a.csv", 'prompt\n"One, two?"\n{Three}?\n')):
+        examples = read(name, content, need_answers=False)
+        assert [turns(example) for example in examples] == [[("user", "One, two?")], [("user", "{Three}?")]]
+
+
+GOOD = '{"question": "Q", "answer": "A"}\n'
+BAD = [
+    ("a.jsonl", GOOD * 2 + '{"question": "Q", "answer": {"a": 1}}', "a.jsonl, line 3: answer must be text"),
+    ("a.jsonl", GOOD + '\n{"question": "Q", "ans\n' + GOOD, "a.jsonl, line 3: not valid JSON"),
+    ("a.jsonl", GOOD + '{"question": "Q"}', "line 2: no answer found: the columns are 'question'"),
+    ("a.jsonl", GOOD + '"words"', "line 2: a row must be an object"),
+    ("a.jsonl", GOOD + '{"question": "\\ud83d", "answer": "A"}', "line 2: question holds half a character"),
+    ("a.jsonl", GOOD + '{"a":' * 100 + "1" + "}" * 100, "line 2: a row may nest 64 levels"),
+    ("a.json", "[" * 100_000, "line 1: a row may nest 64 levels"),
+    ("a.json", f"[\n{GOOD},{GOOD},", "line 3: the JSON array is never closed"),
+    ("a.json", f'[\n{GOOD},{{"question": "Q",\n"answer": A}}]', "line 4: not valid JSON"),
+    ("a.jsonl", '{"messages": [{"role": "narrator", "content": "x"}]}', "line 1: .*not 'narrator'"),
+    ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "content must be text"),
+    ("a.jsonl", '{"mask": "Assistant", "conversations": [{"from": "User", "value": "x"}]}', "mask leaves user"),
+    ("a.csv", "Frage,Antwort\nQ,A\n", "'frage', 'antwort'.*--columns"),
+    ("a.csv", "text,stars\nGood.,5\n", "'text', 'stars'.*--columns"),
+    ("a.csv", "question,answer,response\nQ,A,B\n", "answer or response could hold the answer.*--columns"),
+    ("a.csv", "question,answer,answer\nQ,A,B\n", "two columns are named answer"),
+    ("a.csv", 'question,answer\n"Q\nQ",A\nQ,yes, of course\n', "a.csv, line 4: more values than the header"),
+    ("a.csv", 'question,answer\nQ,"never closed\nQ,A\n', "a.csv, line 2: unexpected end of data"),
+    ("a.parquet", parquet()[:-20], "cannot read a.parquet"),
+    ("a.jsonl.gz", gzip.compress(GOOD.encode() * 9)[:-9], "cannot read a.jsonl.gz"),
+    ("a.xlsx", workbook([HEADER, *CELLS], [HEADER, *CELLS]), "on the sheets Sheet1, Sheet2"),
+    ("a.xlsx", workbook([["question", "answer"], ["Half?", 0.5]], number_format="0%"), "row 2: answer is a formatted"),
+    (
+        "a.xlsx",
+        workbook([["question", "answer"], ["When?", datetime.date(2024, 3, 1)]], number_format="d-mmm"),
+        "row 2",
+    ),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BAD, ids=[case[2] for case in BAD])
+def test_a_bad_file_is_refused_with_its_cause(name, content, message):
+    with pytest.raises(UserError, match=message):
+        read(name, content)
+
+
+def test_a_row_past_the_limit_is_refused():
+    with pytest.raises(UserError, match="line 2: a row may hold 16,000,000 characters"):
+        read("a.jsonl", GOOD + json.dumps({"text": "a" * MAX_ROW_CHARACTERS}))
+
+
+def test_grammar_and_folders_bring_their_own_validation_split():
+    with pytest.raises(UserError, match="datasets_grammar/grammar_train.csv"):
+        find_source("grammar")
+    train, val = (Path(f"datasets_grammar/grammar_{split}.csv") for split in ("train", "validation"))
+    train.parent.mkdir()
+    train.touch(), val.touch()
+    for name in ("grammar", "grammar_dataset", "datasets_grammar"):
+        assert (find_source(name).train, find_source(name).val) == ([train], [val])
+
+
+HUB_FILES = {
+    "tatsu-lab/alpaca": {"data/train-00000-of-00001-a09b74b3ef9c3b56.parquet": parquet()},
+    "openai/gsm8k": {
+        f"{config}/{split}-00000-of-00001.parquet": parquet(rows)
+        for config in ("main", "socratic")
+        for split, rows in (("train", ROWS[:4]), ("test", ROWS[4:]))
+    },
+}
+ASK_THE_HUB = """
+import sys
+from formats.examples import rows_in
+from formats.sources import find_source
+for name in sys.argv[1:]:
+    try:
+        source = find_source(name)
+        print([len(list(rows_in(files, ()))) for files in (source.train, source.val)])
+    except Exception as error:
+        print(repr(error))
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        pages = {}
+        for repo, files in HUB_FILES.items():
+            listing = {"id": repo, "siblings": [{"rfilename": name} for name in ["README.md", *files]]}
+            pages[f"/api/datasets/{repo}"] = json.dumps(listing).encode()
+            pages |= {f"/datasets/{repo}/resolve/main/{name}": content for name, content in files.items()}
+        content = pages.get(self.path.partition("?")[0], b"")
+        self.send_response(200 if content else 404)
+        for name, value in {
+            "Content-Length": len(content),
+            "ETag": f'"{abs(hash(content))}"',
+            "X-Repo-Commit": "a" * 40,
+        }.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(content if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+
+def ask_the_hub(port, *names):
+    """In another process, since huggingface_hub reads its address when it is imported."""
+    environment = {
+        "HF_ENDPOINT": f"http://127.0.0.1:{port}",
+        "HF_HUB_CACHE": f"cache{len(names)}",
+        "HF_HUB_OFFLINE": "0",
+    }
+    environment |= {"PYTHONPATH": str(Path(__file__).parent.parent), "no_proxy": "127.0.0.1"}
+    command = [sys.executable, "-c", ASK_THE_HUB, *names]
+    return subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=60
+    ).stdout.splitlines()
+
+
+def test_named_sets_and_paths_on_the_hub_and_then_without_it():
+    repo = "hf://datasets/openai/gsm8k"
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        names = [
+            "alpaca_dataset",
+            "gsm8k",
+            f"{repo}/main",
+            f"{repo}/main/test-00000-of-00001.parquet",
+            f"{repo}/main/train-*",
+        ]
+        *found, several, absent = ask_the_hub(server.server_port, *names, repo, f"{repo}/no.csv")
+        server.shutdown()
+    assert found == ["[6, 0]", "[4, 2]", "[4, 2]", "[2, 0]", "[4, 0]"]
+    assert "several sets" in several and "no file no.csv" in absent
+    alpaca, listing = ask_the_hub(server.server_port, "alpaca", repo)
+    assert alpaca.startswith("UserError") and "--dataset PATH" in alpaca and "--dataset sample" in alpaca
+    assert listing.startswith("UserError") and "cannot list openai/gsm8k" in listing
