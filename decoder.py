@@ -10,7 +10,7 @@ from torch import Tensor
 from data import NO_LABEL, Batch, Example, Layout
 from device import Device
 from fast.blockwise_attention import blockwise_attention
-from fast.decoding import replayed
+from fast.decoding import RUN, attention_in_runs, replayed
 from model import GPT, Attend, KVCache
 from util import round_up
 
@@ -18,10 +18,10 @@ PROMPT_TOKENS = 4096  # the most in one forward pass; one prompt always fits
 
 
 @torch.no_grad()
-def next_logits(model: GPT, device: Device, cache: KVCache, inputs: Tensor, length: int | None = None) -> Tensor:
+def next_logits(model: GPT, device: Device, attention: Callable[[Tensor], Attend], inputs: Tensor) -> Tensor:
     tokens, positions = inputs[:, :, None]  # (B, 1) each
     with device.autocast():
-        return model.lm_head(model.features(tokens, positions, cache.attention(positions, length))[:, 0])
+        return model.lm_head(model.features(tokens, positions, attention(positions))[:, 0])
 
 
 class Decoder:
@@ -33,7 +33,7 @@ class Decoder:
         self.lengths: list[int] = []
         self.replay: Callable[[Tensor], Tensor] | None = None
         if device.has_graphs and not device.sharded:  # a graph cannot hold FSDP's collectives
-            self.replay = replayed(partial(next_logits, model, device, self.cache), rows, device.where)
+            self.replay = replayed(partial(next_logits, model, device, self.cache.attention), rows, device.where)
 
     @torch.no_grad()
     def start(self, prompts: list[list[int]]) -> Tensor:
@@ -44,7 +44,7 @@ class Decoder:
         batches = Layout(packed=True, budget=PROMPT_TOKENS).micro_batches(examples)
         with self.device.autocast():
             features = [
-                self.model.features(*map(self.send, (b.tokens, b.positions)), self.storing(b), self.send(b.rows))
+                self.model.features(self.send(b.tokens), self.send(b.positions), self.storing(b), self.send(b.rows))
                 for b in batches
             ]
             order = np.concatenate([batch.targets for batch in batches]).argsort()
@@ -71,7 +71,10 @@ class Decoder:
         self.lengths = [length + 1 for length in self.lengths]
         if self.replay:
             return self.replay(inputs)
-        return next_logits(self.model, self.device, self.cache, self.device.send(inputs), max(self.lengths))
+        attention = partial(self.cache.attention, length=max(self.lengths))
+        if self.device.is_host and len(tokens) > RUN:
+            attention = partial(attention_in_runs, self.cache, self.lengths)
+        return next_logits(self.model, self.device, attention, self.device.send(inputs))
 
     def keep(self, rows: list[int]) -> None:
         """Row i goes on from what row rows[i] holds now. Only the rows that move are copied."""

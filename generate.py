@@ -121,7 +121,8 @@ def in_batches(prompts: list[list[int]], size: int) -> list[dict[int, list[int]]
 def generate(model: GPT, template: Template, device: Device, prompts: list[list[int]], options: Options) -> list[str]:
     """The answers, in the prompts' order. Under FSDP every rank must ask for the same ones together."""
     check_prompts(prompts, context_of(model, options))
-    size = rows_that_fit(model, device, max(map(len, prompts), default=0) + options.max_new_tokens, options)
+    length = max(map(len, prompts), default=0) + options.max_new_tokens
+    size = rows_that_fit(model, device, length, options) if len(prompts) > 1 else 1
     batches = in_batches(prompts, min(device.gather(size)) if device.sharded else size)
     answers: dict[int, str] = {}
     for batch in tqdm(batches, "answering", leave=False, disable=len(batches) < 2 or device.rank > 0 or None):

@@ -47,7 +47,8 @@ def predict(
 
     def rankings(starts: dict[int, list[int]]) -> dict[int, list[str]]:
         assert trie
-        numbers, ranked = list(starts), {}
+        numbers = list(starts)
+        ranked: dict[int, list[str]] = {}
         for part in in_batches(list(starts.values()), max(1, size // trie.beams)):
             if check_stop():
                 raise Abandoned
@@ -69,7 +70,8 @@ def predict(
         ranked = rankings({n: before_source(batch[n], answers[n]) for n in batch}) if trie else {}
         return {n: Prediction(answer, ranked.get(n, [])) for n, answer in answers.items()}
 
-    batches, done = in_batches(prompts, size), {}
+    batches = in_batches(prompts, size)
+    done: dict[int, Prediction] = {}
     mine, ranks = (0, 1) if device.sharded else (device.rank, device.world_size)  # FSDP's ranks all run every batch
     for start in tqdm(range(0, len(batches), ranks), "answering", leave=False, disable=device.rank > 0 or None):
         try:

@@ -1,6 +1,7 @@
 """Few-shot prompts: worked examples become the first turns of each scored conversation."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,16 +31,17 @@ def all_examples(dataset: str, options: Options) -> list[Example]:
 
 def draw_shots(split: Split, labeller: Labeller, options: Options) -> tuple[list[Example], list[Example]]:
     """The shots, and the rows of the split that are left to score. No shot has the prompt of a scored row."""
-    in_split = {tuple(split[index][0].tolist()) for index in range(len(split))}
+    wanted = Counter(tuple(split[index][0].tolist()) for index in range(len(split)))
     scored, usable = [], {}
     for example in (example for dataset in options.dataset for example in all_examples(dataset, options)):
-        labelled = labeller.label(example)
-        if any(tuple(row.input_ids) in in_split for row in labelled):
+        rows = [tuple(row.input_ids) for row in labeller.label(example)]
+        if any(wanted[row] > 0 for row in rows):
             scored.append(example)
-        if labelled and example.answers:
+            wanted.subtract(rows)
+        if rows and example.answers:
             usable[last_user_text(example.messages)] = example
     if len(usable) <= options.shots:
-        raise UserError(f"{options.shots} shots leave none of the {len(usable)} questions to score; lower --shots")
+        raise UserError(f"{len(usable)} rows have answers, too few for the shots and a row to score; lower --shots")
     asked = {last_user_text(example.messages) for example in scored}
     prompts = random.Random(options.seed).sample(list(usable), len(usable))
     chosen = sorted(prompts, key=lambda prompt: prompt in asked)[: options.shots]  # first those that cost no row

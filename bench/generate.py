@@ -48,6 +48,7 @@ def timed(work: Callable[[], list[str]]) -> tuple[float, list[str]]:
 def main() -> None:
     options = config.parse("score", ["--init=gpt2", "--dataset=sample", "--max_new_tokens=64", *sys.argv[1:]], __doc__)
     device = Device(options)
+    transformers.logging.disable_progress_bar()
     model, template = load_for_inference(options.init, options, device)
     peer = transformers.AutoModelForCausalLM.from_pretrained(options.init, dtype=device.dtype).to(device.where).eval()
     every = (template.prompt_ids(example.messages[:-1]) for example in read_examples(options.dataset[0], options))

@@ -1,12 +1,26 @@
-"""Replays a decoding step as a CUDA graph. Its kernels are so small that launching them from Python is most of it."""
+"""A quicker decoding step. A CPU's time goes on reading the cache, and a GPU's on launching small kernels."""
 
 from collections.abc import Callable
+from copy import copy
 from functools import cache
 
 import torch
 from torch import Tensor
 
+from model import Attend, KVCache
+
+RUN = 16  # sequences; shorter runs would read less padding, and make more calls
 latest: list[torch.cuda.CUDAGraph] = []  # each graph takes over the memory pool of the one before
+
+
+def attention_in_runs(whole: KVCache, lengths: list[int], positions: Tensor) -> Attend:
+    """The twin of KVCache.attention. Neighbouring rows are of similar length, and a run reads only its longest."""
+    runs = []
+    for start in range(0, len(lengths), RUN):
+        rows, part = slice(start, start + RUN), copy(whole)
+        part.keys, part.values = whole.keys[:, rows], whole.values[:, rows]
+        runs.append((rows, part.attention(positions[rows], max(lengths[rows]))))
+    return lambda q, k, v, layer: torch.cat([attend(q[rows], k[rows], v[rows], layer) for rows, attend in runs])
 
 
 @cache
@@ -15,7 +29,7 @@ def capture_stream() -> torch.cuda.Stream:
 
 
 def replayed(step: Callable[[Tensor], Tensor], rows: int, where: torch.device) -> Callable[[Tensor], Tensor]:
-    """The twin of `step`, from tokens and positions (2, B) to logits (B, vocabulary), for any B up to `rows`.
+    """`step` as a CUDA graph: from tokens and positions (2, B) to logits (B, vocabulary), for any B up to `rows`.
 
     A graph's shapes are fixed, so the spare rows run too, on token 0 at position 0. Each call overwrites the last
     one's logits."""

@@ -61,7 +61,7 @@ def their_answer(peer, template, prompt, new_tokens=12, **settings):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_greedy_answers_equal_transformers_in_any_batch(tmp_path, family, monkeypatch):
-    peer, prompts = save_model(tmp_path, family), mixed_prompts()
+    peer, prompts = save_model(tmp_path, family), mixed_prompts(32)
     model, template, device = load(tmp_path)
     template.stop_ids += range(0, 300, 9)  # so that the answers end at different times
     expected = [their_answer(peer, template, prompt) for prompt in prompts]

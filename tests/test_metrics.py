@@ -1,0 +1,174 @@
+"""The metrics against values worked out by hand, and beam search against scoring every candidate in full."""
+
+from dataclasses import replace
+from itertools import count, product
+
+import pytest
+import torch
+from test_generate import PLAIN, load, mixed_prompts, needs_gpu, save_model
+from toy_tokenizer import CHATML
+
+import candidates
+import metrics
+from formats.templates import load_template, user_message
+from formats.tokenizer import load_tokenizer
+from loss import Abandoned
+from predict import Prediction, predict
+from prepared import Question
+from util import UserError
+
+LIST = ["Yes", "Yes please", "Yesterday", "No", "Not", "a", "ab", "abc", "b", "café", "the task", "<|endoftext|>"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold", "exact", "f1"),
+    [
+        ("The  Eiffel Tower!", "eiffel tower", 1, 1),
+        ("U.S.A.", "usa", 1, 1),
+        ("another theme", "other me", 0, 0),
+        ("tower eiffel", "eiffel tower", 0, 1),
+        ("it is in Paris", "Paris, France", 0, 1 / 3),  # precision 1/4, recall 1/2
+        ("go go go", "go go stop now", 0, 4 / 7),  # precision 2/3, recall 2/4
+        ("", "Paris", 0, 0),
+        ("the", "a", 1, 1),
+    ],
+)
+def test_squad_rules(answer, gold, exact, f1):
+    assert (metrics.exact_match(answer, gold), metrics.f1(answer, gold)) == pytest.approx((exact, f1))
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold", "right"),
+    [
+        ("3 + 4 is 7, so she has $1,250.00.", "1000+250=<<1250>>\n#### 1250", 1),
+        ("18, not 19", "#### 18", 0),
+        ("it falls to -5", "#### 5", 0),
+        ("a loss: -$5", "#### -5", 1),
+        ("pages 10-12", "#### 12", 1),
+        ("1,2,3", "3", 1),
+        ("about .5", "0.50", 1),
+        ("That is all.5", "5", 1),
+        ("12345678901234567891", "12345678901234567890", 0),
+        ("none", "none", 0),
+    ],
+)
+def test_final_number(answer, gold, right):
+    assert metrics.final_number(answer, gold) == right
+
+
+def test_shares_take_the_best_gold_answer_and_have_standard_errors():
+    questions = [Question([], "", ["1972", "December 1972"], [])] * 4
+    predictions = [Prediction(answer, []) for answer in ("december 1972", "in 1972", "no", "never")]
+    figures = metrics.summarise(metrics.mark(questions, predictions, ["exact_match", "f1"]))
+    expected = {"exact_match": 0.25, "exact_match_stderr": 0.25, "f1": 5 / 12, "f1_stderr": 0.25}
+    assert figures == pytest.approx(expected)
+
+
+def test_hits_over_all_rows_and_over_the_correctly_answered():
+    questions = [Question([], "", ["x"], sources) for sources in (["a"], ["a", "b"], ["a"], ["a"], [])]
+    predictions = [("x", ["a"]), ("x", ["c", "d", "b"]), ("y", ["a"]), ("y", ["b", "c", "d", "a"]), ("x", ["a"])]
+    figures = metrics.summarise(metrics.mark(questions, predictions, metrics.HITS))
+    assert [figures[name] for name in metrics.HITS] == [0.5, 0.75, 1]
+    assert [figures[f"{name}_when_correct"] for name in metrics.HITS] == [0.5, 1, 1]
+    assert figures["correctly_answered"] == 2
+
+
+def exhaustive(peer, prompt, spellings):
+    def chance(text):
+        ids = torch.tensor([prompt + spellings[text]])
+        with torch.no_grad():
+            return peer(ids).logits[0, :-1].log_softmax(1).gather(1, ids[0, 1:, None])[len(prompt) - 1 :].sum()
+
+    return sorted(spellings, key=chance, reverse=True)[:10]
+
+
+def with_list(folder, texts, **changes):
+    (folder / "list.txt").write_text("\n".join(texts), encoding="utf-8")
+    return replace(PLAIN, candidates=str(folder / "list.txt"), **changes)
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize(
+    ("family", "chat", "space"), [("gpt2", None, " "), ("llama", CHATML, "")], ids=["gpt2", "chat"]
+)
+def test_choices_are_ranked_as_by_scoring_every_one(tmp_path, where, family, chat, space):
+    peer, options = (
+        save_model(tmp_path, family, padding=20, chat_template=chat),
+        with_list(tmp_path, LIST, device=where),
+    )
+    model, template, device = load(tmp_path, options)
+    stop = template.tokenizer.whole_tokens["<|im_end|>" if chat else "<|endoftext|>"]
+    spellings = {text: template.tokenizer.encode(space + text) + [stop] for text in LIST}
+    questions = [Question(prompt, "", [space + "Yes"], []) for prompt in mixed_prompts(4)]
+    expected = [exhaustive(peer, question.prompt_ids, spellings) for question in questions]
+    assert predict(model, template, device, questions, options) == [(ranking[0], ranking) for ranking in expected]
+
+
+def test_a_list_longer_than_the_beam_is_pruned_to_the_likeliest(tmp_path):
+    peer = save_model(tmp_path)
+    model, _, device = load(tmp_path)
+    spellings = {str(ids): [*ids, 0] for ids in product(range(1, 7), repeat=2)}
+    (ranking,) = candidates.rank(model, device, [[9, 8]], candidates.Trie(spellings), 256)
+    assert len(set(ranking)) == 10 and ranking[:3] == exhaustive(peer, [9, 8], spellings)[:3]
+
+
+def test_a_choice_that_passes_the_context_is_left_out(tmp_path):
+    save_model(tmp_path, context=16)
+    model, _, device = load(tmp_path)
+    trie = candidates.Trie({"fits": [1, 2, 3], "long": [1, 2, 4, 5]})
+    tight, roomy = candidates.rank(model, device, [[7] * 13, [7]], trie, 16)
+    assert tight == ["fits"] and sorted(roomy) == ["fits", "long"]
+
+
+def test_sources_are_ranked_after_the_models_own_answer(tmp_path, monkeypatch):
+    peer, options = save_model(tmp_path), with_list(tmp_path, LIST)
+    model, template, device = load(tmp_path)
+    monkeypatch.setattr("predict.answer_batch", lambda *_: {0: "Paris.<url>made up</url>"})
+    encode = template.tokenizer.encode
+    expected = exhaustive(peer, [4, 5, *encode("Paris.<url>")], {text: encode(f"{text}</url") for text in LIST})
+    assert predict(model, template, device, [Question([4, 5], "", ["x"], ["No"])], options) == [("Paris.", expected)]
+
+
+def test_an_answer_that_fills_the_context_still_cites(tmp_path):
+    save_model(tmp_path, context=32)
+    options = with_list(tmp_path, ["a", "b"], max_new_tokens=99)
+    (prediction,) = predict(*load(tmp_path), [Question([4, 5], "", ["x"], ["a"])], options)
+    assert len(prediction.answer) > 20 and sorted(prediction.ranking) == ["a", "b"]
+
+
+@pytest.mark.parametrize("tags", [(), ("<url>", "</url>")])
+def test_a_source_is_spelled_as_in_training_where_tokens_span_the_tag(tmp_path, tags, monkeypatch):
+    monkeypatch.setattr("toy_tokenizer.WORDS", ".< >/ /</ ><")
+    save_model(tmp_path)
+    template = load_template(load_tokenizer(str(tmp_path), tags), None)
+    trie, merged = candidates.source_trie(template, ["/wiki/", "b"])
+    for source in ("/wiki/", "b"):
+        answer = {"role": "assistant", "content": f"Paris.<url>{source}</url><url>c</url>"}
+        trained, node = template.turn_ids([user_message("?"), answer])[1], trie.root
+        start = len(template.tokenizer.encode("Paris.<url>")) - merged
+        while not node.complete:
+            node, start = node.children[trained[start]], start + 1
+        assert node.complete == [source]
+
+
+def test_validation_gives_the_named_metrics_and_can_be_abandoned(tmp_path):
+    save_model(tmp_path)
+    loaded, options = load(tmp_path), replace(PLAIN, metrics=("loss", "exact_match"), temperature=9)
+    questions = [Question([n], "", ["x"], []) for n in range(4)]
+    questions[2].answers = [predict(*loaded, questions, PLAIN)[2].answer]
+    assert metrics.score_answers(*loaded, questions, options) == {"exact_match": 0.25}
+    assert metrics.score_answers(*loaded, questions, PLAIN) == {}
+    calls = count()
+    with pytest.raises(Abandoned):
+        metrics.score_answers(*loaded, questions, options, lambda: next(calls) == 3)
+
+
+def test_mistakes_with_the_list_are_found_early(tmp_path):
+    with pytest.raises(UserError, match="--candidates FILE"):
+        metrics.check_options(replace(PLAIN, metrics=("hits@3",)))
+    with pytest.raises(UserError, match="no file"):
+        metrics.check_options(replace(PLAIN, candidates=str(tmp_path / "absent.txt")))
+    with pytest.raises(UserError, match="empty"):
+        metrics.check_options(with_list(tmp_path, ["", " "]))
+    with pytest.raises(UserError, match="such as 'Yes'"):
+        metrics.check_questions([Question([], "", ["Yes"], [])], with_list(tmp_path, ["yes", "no"]))
