@@ -165,10 +165,10 @@ def difference(meta: dict[str, Any], options: Options, tokenizer: Tokenizer) -> 
         return f"for another tokenizer ({meta['tokenizer']}) or other add_tokens than this model's ({tokenizer.name})"
     if options.template and load_template(tokenizer, options.template).source != meta["template_source"]:
         return f"with another template ({meta['template']})"
-    return next(
-        (f"with {name}={meta[name]}" for name, value in settings_of(options).items() if value and value != meta[name]),
-        None,
-    )
+    for name, value in settings_of(options).items():
+        if value and value != meta[name]:
+            return f"with {name}={meta[name]}"
+    return None
 
 
 def open_folder(folder: Path, options: Options, tokenizer: Tokenizer, context_length: int) -> Prepared:
@@ -227,11 +227,23 @@ def open_one(dataset: str, options: Options, tokenizer: Tokenizer, context_lengt
 def open_held_back(dataset: str, options: Options, tokenizer: Tokenizer, context_length: int) -> tuple[Prepared, Split]:
     """The part of a dataset that is there to be measured on: all of a file, else the validation split."""
     has_split = is_prepared(dataset) or named_set(dataset) or find_source(dataset).val
-    data = open_one(dataset, replace(options, val_size=None if has_split else 0), tokenizer, context_length)
-    if has_split and not len(data.val):
-        raise UserError(f"{dataset} has no validation examples; give a file of them instead")
+    options, prepared_length = replace(options, val_size=None if has_split else 0), context_length
+    if (
+        named_set(dataset) not in (None, "custom")
+        and context_length < tokenizer.context_length
+        and not options.truncate
+    ):
+        # Holding out among the short examples alone would reach those that a longer context trained on.
+        options, prepared_length = replace(options, context_length=None), tokenizer.context_length
+    data = open_one(dataset, options, tokenizer, prepared_length)
+    split = data.val if has_split else data.train
+    fitting = split.where(split.lengths <= context_length)
+    if not len(fitting):
+        raise UserError(f"{dataset} has no validation example of {context_length} tokens or fewer; give a file of them")
     say(f"{data.name}: {summary(data.meta)}")
-    return data, data.val if has_split else data.train
+    if len(fitting) < len(split):
+        say(f"{data.name}: {len(split) - len(fitting):,} validation examples are too long, and left out")
+    return data, fitting
 
 
 def template_of(data: Prepared, tokenizer: Tokenizer) -> Template:
@@ -255,23 +267,20 @@ def open_datasets(options: Options, tokenizer: Tokenizer, context_length: int) -
     for index, dataset in enumerate(options.dataset):
         if sets[index].meta["template_source"] != template.source:
             sets[index] = open_one(dataset, replace(training, template=named), tokenizer, context_length)
-        if sets[index].meta["template_source"] != template.source:
-            raise UserError(f"{dataset} has another template than the rest of the mixture; give one as --template")
         say(f"{sets[index].name}: {summary(sets[index].meta)}")
-    train = join([data.train for data in sets])
-    found = [(data.name, data.val) for data in sets]
+    train, found = join([data.train for data in sets]), [(data, data.val) for data in sets]
     if options.val_dataset and options.val_size != 0:
-        held_back = [
-            open_held_back(name, replace(options, template=named), tokenizer, context_length)
-            for name in options.val_dataset
-        ]
-        found = [(data.name, split) for data, split in held_back]
+        validation = replace(options, template=named)
+        found = [open_held_back(dataset, validation, tokenizer, context_length) for dataset in options.val_dataset]
     elif len(sets) > 1:  # one set may train on a prompt that another held out
-        found = [(name, split.where(~np.isin(split.groups(), train.groups()))) for name, split in found]
+        found = [(data, split.where(~np.isin(split.groups(), train.groups()))) for data, split in found]
+    for data in sets + [data for data, _ in found]:
+        if data.meta["template_source"] != template.source:
+            raise UserError(f"{data.name} has another template than the other sets; give the one to use as --template")
     val: dict[str, Split] = {}
-    for number, (name, split) in enumerate(found, 1):
+    for number, (data, split) in enumerate(found, 1):
         if len(split := split.first(DEFAULT_VAL_SIZE if options.val_size is None else options.val_size)):
-            val[f"{name}_{number}" if name in val else name] = split
+            val[f"{data.name}_{number}" if data.name in val else data.name] = split
     return Datasets(train, val, template)
 
 

@@ -1,25 +1,23 @@
 """Writes a prepared folder: labels the rows on all cores, holds out the validation split, and stores both as Arrow."""
 
-import gc
 import hashlib
 import json
-import multiprocessing
 import os
 import pickle
-import signal
 import struct
-import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
+from tqdm import tqdm
 
+from all_cores import on_all_cores
 from config import Options
 from formats.custom import custom_rows
 from formats.examples import find_shape, rows_in, to_example
@@ -90,31 +88,6 @@ def in_chunks(rows: Iterator[tuple[str, Any]]) -> Iterator[list]:
         yield chunk
 
 
-def start_worker(function: Callable[[list], Chunk]) -> None:
-    global worker_function
-    worker_function = function  # type: ignore[name-defined]
-    gc.disable()  # labelling makes millions of objects and no cycles
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def run_in_worker(rows: list) -> Chunk:
-    return worker_function(rows)  # type: ignore[name-defined]
-
-
-def on_all_cores(function: Callable[[list], Chunk], chunks: Iterator[list]) -> Iterator[Chunk]:
-    """Like map. The workers are forked, and so share the tokenizer; forking is safe on Linux alone."""
-    first = list(islice(chunks, 3))
-    if len(first) < 3 or sys.platform != "linux":
-        yield from map(function, chain(first, chunks))
-        return
-    function(first[0][:1])  # builds the tokenizer once, for all workers
-    with multiprocessing.get_context("fork").Pool(
-        min(len(os.sched_getaffinity(0)), 32), start_worker, [function]
-    ) as pool:
-        yield from pool.imap(run_in_worker, chain(first, chunks))
-
-
 def label_files(files: list[Path], template: Template, options: Options, context_length: int) -> Iterator[Chunk]:
     def label_rows(rows: list) -> Chunk:
         labeller, examples = Labeller(template, options, context_length), []
@@ -172,10 +145,37 @@ def stamps_of(files: list[Path]) -> list:
     return [[stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for stat in map(os.stat, files)]
 
 
+def spill_chunks(
+    streams: list[Iterator[Chunk]], spill: IO[bytes], name: str
+) -> tuple[list[np.ndarray], dict[str, Any]]:
+    """The split is known only once every row is seen, so the batches wait on disk.
+
+    Returns, for each batch, its examples' (groups, digests, stream numbers), and the counts for the report."""
+    left_out: Counter[str] = Counter()
+    shortened: Counter[str] = Counter()
+    facts, tokens, trained = [], 0, 0
+    with tqdm(desc=f"preparing {name}", unit=" rows", delay=0.5, leave=False, disable=None) as bar:
+        for number, chunk in ((number, chunk) for number, stream in enumerate(streams) for chunk in stream):
+            left_out, shortened = left_out + chunk.left_out, shortened + chunk.shortened
+            bar.update(chunk.rows)
+            if count := len(chunk.batch):
+                pickle.dump(chunk.batch, spill)
+                labels, groups = column(chunk.batch, "labels", np.int32, 3), column(chunk.batch, "group", np.uint64)
+                tokens, trained = tokens + len(labels), trained + int(np.count_nonzero(labels != IGNORE))
+                facts.append(np.stack([groups, chunk.digests, np.full(count, number, np.uint64)]))
+    spill.seek(0)
+    return facts, {"left_out": left_out, "shortened": shortened, "trained_share": trained / max(tokens, 1)}
+
+
+def nothing_usable(source: Source, left_out: Counter[str], context_length: int) -> UserError:
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in left_out.items()) or "it has no rows"
+    if "too long" in left_out:
+        reasons += f"; raise --context_length from {context_length}, or cut answers with --truncate"
+    return UserError(f"{', '.join(map(str, source.train)) or source.name} has no usable example: {reasons}")
+
+
 def write_folder(folder: Path, source: Source, template: Template, options: Options, context_length: int) -> None:
     """The folder appears whole or not at all. The caller holds its lock."""
-    from tqdm import tqdm
-
     meta: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "source": [str(path.absolute()) for path in source.train],
@@ -193,34 +193,15 @@ def write_folder(folder: Path, source: Source, template: Template, options: Opti
     streams = [label_files(source.train, *job) if source.train else label_custom("train_split", *job)]
     if options.val_size != 0 and (source.val or not source.train):
         streams.append(label_files(source.val, *job) if source.val else label_custom("test_split", *job))
-    left_out: Counter[str] = Counter()
-    shortened: Counter[str] = Counter()
-    facts, tokens, trained = [], 0, 0  # for each example: its group, its digest, and whether it came as validation
     with atomic_folder(folder) as draft, tempfile.TemporaryFile(dir=draft) as spill:
-        # The split is known only once every row is seen, so the batches wait on disk.
-        with tqdm(desc=f"preparing {source.name}", unit=" rows", delay=0.5, leave=False, disable=None) as bar:
-            for is_val, chunk in ((is_val, chunk) for is_val, stream in enumerate(streams) for chunk in stream):
-                left_out, shortened = left_out + chunk.left_out, shortened + chunk.shortened
-                bar.update(chunk.rows)
-                if count := len(chunk.batch):
-                    pickle.dump(chunk.batch, spill)
-                    labels = column(chunk.batch, "labels", np.int32, 3)
-                    tokens, trained = tokens + len(labels), trained + int(np.count_nonzero(labels != IGNORE))
-                    group = column(chunk.batch, "group", np.uint64)[:count]
-                    facts.append(np.stack([group, chunk.digests, np.full(count, is_val, np.uint64)]))
-        if not any(0 in fact[2] for fact in facts):
-            reasons = ", ".join(f"{count:,} {reason}" for reason, count in left_out.items()) or "it has no rows"
-            fix = f"; raise --context_length from {context_length}, or cut answers with --truncate" * (
-                "too long" in left_out
-            )
-            raise UserError(f"{', '.join(map(str, source.train)) or source.name} has no usable example: {reasons}{fix}")
-        groups, digests, given = np.concatenate(facts, axis=1)
-        in_val = given == 1 if len(streams) > 1 else hold_out(groups, options.val_size)
+        facts, counts = spill_chunks(streams, spill, source.name)
+        if not any(0 in stream for _, _, stream in facts):
+            raise nothing_usable(source, counts["left_out"], context_length)
+        groups, digests, stream = np.concatenate(facts, axis=1)
+        in_val = stream == 1 if len(streams) > 1 else hold_out(groups, options.val_size)
         sides = {"train": ~in_val, "val": in_val & (np.cumsum(in_val) <= (options.val_size or len(in_val)))}
-        spill.seek(0)
         write_splits(draft, (pickle.load(spill) for _ in facts), sides)
-        meta |= {"kept": len(groups), "left_out": left_out, "shortened": shortened}
-        meta |= {"duplicates": len(digests) - len(np.unique(digests)), "trained_share": trained / tokens}
+        meta |= {"kept": len(groups), "duplicates": len(digests) - len(np.unique(digests)), **counts}
         for name, side in sides.items():
             meta[name] = {"examples": int(side.sum()), "fingerprint": hashlib.sha256(digests[side]).hexdigest()[:16]}
         (draft / "meta.json").write_text(json.dumps(meta, indent=2), encoding="utf-8")

@@ -17,15 +17,15 @@ from util import UserError
 
 def load_function(reference: str, default_name: str, beside: Path) -> Callable:
     """`reference` is "file.py:function". The file is looked for here, then beside the JSON that names it."""
-    stem, _, name = reference.partition(".py")
-    path = Path(f"{stem}.py") if Path(f"{stem}.py").is_file() else beside / f"{stem}.py"
+    file, _, name = (reference, "", "") if reference.endswith(".py") else reference.rpartition(":")
+    path = Path(file) if Path(file).is_file() else beside / file
     spec = importlib.util.spec_from_file_location(f"user_{path.stem}", path)
     if not (path.is_file() and spec and spec.loader):
-        raise UserError(f"there is no file {stem}.py; dataset_config must name one as file.py:function")
+        raise UserError(f"{reference} names no Python file; dataset_config must give one as file.py:function")
     sys.path.append(str(path.parent))  # for the files that it imports
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    name = name.lstrip(":") or default_name
+    name = name or default_name
     if not hasattr(module, name):
         raise UserError(f"{path} has no function {name}")
     return getattr(module, name)

@@ -1,6 +1,7 @@
 """Recognises a row's shape from its columns, and turns every shape into one form: a conversation."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -14,6 +15,7 @@ from formats.sources import find_source
 from formats.templates import Message, user_message
 from util import UserError
 
+MAX_WHITE_SPACE = 500_000  # a longer run overflows the stack of tiktoken's pattern
 # The parts of an example, and the column names that give each.
 PARTS = {
     "prompt": ("instruction", "question", "prompt"),
@@ -93,6 +95,8 @@ def as_text(value: Any, name: str) -> str:
     if isinstance(value, str):
         if len(value) > MAX_ROW_CHARACTERS:
             raise UserError(f"{name} is longer than the {MAX_ROW_CHARACTERS:,} characters that a row may hold")
+        if len(value) > MAX_WHITE_SPACE and max(map(len, re.findall(r"\s{100,}", value)), default=0) > MAX_WHITE_SPACE:
+            raise UserError(f"{name} has more than {MAX_WHITE_SPACE:,} white-space characters in a row; remove them")
         try:
             return value if value.isascii() else value.encode().decode()
         except UnicodeEncodeError as error:

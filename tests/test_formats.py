@@ -233,6 +233,8 @@ def test_a_bad_file_is_refused_with_its_cause(name, content, message):
 
 
 def test_a_row_past_the_limit_is_refused():
+    with pytest.raises(UserError, match="line 1: text has more than 500,000 white-space"):
+        read("a.jsonl", json.dumps({"text": " " * 2_000_000 + "a"}))
     with pytest.raises(UserError, match="line 2: a row may hold 16,000,000 characters"):
         read("a.jsonl", GOOD + json.dumps({"text": "a" * MAX_ROW_CHARACTERS}))
 

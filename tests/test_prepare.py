@@ -178,6 +178,8 @@ def test_scoring_takes_all_of_a_file_and_the_untrained_part_of_a_named_set():
     assert prompts(scored("--dataset", "a.jsonl", "--val_size", "2")[0]) == ["Q0", "Q1"]
     held_out = set(prompts(scored("--dataset", "sample")[0]))
     assert held_out and not held_out & set(prompts(opened("--dataset", "sample_dataset", "--val_size", "1").train))
+    shorter, _ = open_for_scoring(config.Options(dataset=("sample",), context_length=150), load_tokenizer("toy"), 150)
+    assert set(prompts(shorter)) < held_out
 
 
 def test_completions_are_scored_with_the_template_that_the_model_was_trained_with():

@@ -266,9 +266,11 @@ def test_gpt2_through_tiktoken_equals_its_tokenizer_file(tmp_path):
         assert example.input_ids == prompt + theirs.encode(answer + ".") + [50256]
 
 
-def test_smollm2_is_saved_so_that_transformers_follows_its_tokenizer_file(tmp_path):
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "mistral", "qwen3"])  # qwen2 always gets Qwen2Tokenizer
+def test_smollm2_is_saved_so_that_transformers_follows_its_tokenizer_file(tmp_path, model_type):
     template = load_template(real_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct"), None)
     template.save(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))  # which also picks a class
     messages = chat("Sum these:\n\n1.  12\n2.  30", "It is  42.")  # the class GPT2Tokenizer splits these otherwise
     (example,) = label(template, messages)
     assert example.input_ids == their_ids(tmp_path, messages)[:-1]
