@@ -143,6 +143,19 @@ class Device:
             dist.init_process_group(BACKENDS[self.where.type])
         self.hosts = dist.new_group(backend="gloo")  # for Python objects, which qccl cannot send
 
+    def __enter__(self) -> "Device":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.close()
+        elif is_out_of_memory(error):
+            raise UserError(
+                "out of memory; try a lower --micro_batch_tokens, --use_peft, or --parallel fsdp on several devices"
+            ) from error
+        elif self.world_size > 1 and isinstance(error, RuntimeError) and re.search("gloo|NCCL|peer", str(error)):
+            raise UserError(f"lost touch with another rank ({error}); repeat the command to resume") from error
+
     def close(self) -> None:
         if self.world_size > 1:
             self.gather(None)
@@ -172,6 +185,13 @@ class Device:
         if limit.exists() and limit.read_text().strip().isdigit():
             free = min(free, int(limit.read_text()) - psutil.Process().memory_info().rss * self.local_ranks)
         return free // self.local_ranks
+
+    def peak_memory(self) -> int | None:
+        if self.where.type == "cuda":
+            return torch.cuda.max_memory_allocated()
+        if not self.is_host or platform.system() != "Linux":
+            return None
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
     def describe(self) -> str:
         if self.where.type == "cuda":

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from config import Options
 from formats.adapter import ROWS, A, Adapter, B
 from formats.architectures import split_rows, tensor_shapes, their_layers
-from formats.weights import Weights, generator_for
+from formats.weights import TABLES, Weights, generator_for
 from model import GPT
 from util import UserError
 
@@ -53,7 +53,7 @@ class TrainedRows(nn.Module):
         return F.linear(x, self.weight) if x.is_floating_point() else F.embedding(x, self.weight)
 
 
-def new_adapter(weights: Weights, options: Options, token_ids: list[int]) -> Adapter:
+def new_adapter(weights: Weights, options: Options) -> Adapter:
     """An adapter that changes nothing yet: A is random and B is zero."""
     config, rank = weights.config, options.lora_rank
     linear: dict[str, tuple[int, int]] = {}  # their layer -> (out, in)
@@ -70,13 +70,16 @@ def new_adapter(weights: Weights, options: Options, token_ids: list[int]) -> Ada
             out, width = linear[part]
             uniform = torch.rand(rank, width, generator=generator_for(part, options.seed))
             tensors |= {part + A: (2 * uniform - 1) / width**0.5, part + B: torch.zeros(out, rank)}
-    for table in tables(weights) if token_ids else ():
-        tensors[their_layers(config, table)[0] + ROWS] = weights.read(f"{table}.weight")[token_ids].float()
-    return Adapter(weights.source, rank, options.lora_alpha, token_ids, tensors, 0.0, config.n_head, options.rope_scale)
+    return Adapter(weights.source, rank, options.lora_alpha, [], tensors, n_head=config.n_head)
 
 
-def tables(weights: Weights) -> list[str]:
-    return ["transformer.wte"] if weights.config.tied_head else ["transformer.wte", "lm_head"]
+def with_trained_rows(adapter: Adapter, weights: Weights, token_ids: list[int]) -> Adapter:
+    """The adapter, with these tokens' rows of the embedding and the head among what it trains."""
+    config, ids, tensors = weights.config, sorted({*adapter.token_ids, *token_ids}), dict(adapter.tensors)
+    for name in TABLES[: 1 if config.tied_head else 2] if ids else ():
+        table = their_layers(config, name.removesuffix(".weight"))[0]
+        tensors[table + ROWS] = adapter.merge(config, name, weights.read(name))[ids]
+    return replace(adapter, token_ids=ids, tensors=tensors)
 
 
 def adapt(model: GPT, layer: str, adapter: Adapter) -> None:

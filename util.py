@@ -1,6 +1,7 @@
 """The few helpers that several files share. Imports nothing heavy."""
 
 import os
+import shlex
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
@@ -34,6 +35,18 @@ def say(message: str) -> None:
     """Progress and notices: on stderr, once for all ranks."""
     if is_main_rank():
         print(message, file=sys.stderr, flush=True)
+
+
+def command_line(script: str, *arguments: str) -> str:
+    """What the user would type to run one of our scripts. A finetune keeps its torchrun."""
+    here = Path(__file__).parent
+    installed = not (here / "pyproject.toml").exists()
+    words = ["nanosft", script] if installed else ["python", os.path.relpath(here / f"{script}.py")]
+    if script == "finetune" and "LOCAL_WORLD_SIZE" in os.environ:
+        several_hosts = os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]
+        launcher = ["torchrun", *["..."] * several_hosts, "--nproc-per-node", os.environ["LOCAL_WORLD_SIZE"]]
+        words = launcher + (["-m", *words] if installed else words[1:])
+    return shlex.join([*words, *arguments])
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -75,18 +88,26 @@ def draft_of(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.partial")
 
 
+def start_draft(folder: Path) -> Path:
+    shutil.rmtree(draft_of(folder), ignore_errors=True)
+    draft_of(folder).mkdir(parents=True)
+    return draft_of(folder)
+
+
+def publish(folder: Path) -> None:
+    """Puts the draft on disk, and then in the folder's place."""
+    for path in [*draft_of(folder).iterdir(), draft_of(folder)]:
+        sync_to_disk(path)
+    remove_folder(folder)
+    draft_of(folder).rename(folder)
+    sync_to_disk(folder.parent)
+
+
 @contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
-    """Yields an empty draft that replaces `folder` once it is whole and on disk."""
-    draft = draft_of(folder)
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
+    """Yields an empty draft that replaces `folder` once it is whole."""
     try:
-        yield draft
-        for path in [*draft.iterdir(), draft]:
-            sync_to_disk(path)
-        remove_folder(folder)
-        draft.rename(folder)
-        sync_to_disk(folder.parent)
+        yield start_draft(folder)
+        publish(folder)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(draft_of(folder), ignore_errors=True)

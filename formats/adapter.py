@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from formats.architectures import split_rows, tensor_shapes
-from formats.tensor_files import open_safetensors, read_json
+from formats.tensor_files import open_safetensors, read_json, write_safetensors
 from model import GPTConfig
 from util import UserError
 
@@ -104,5 +103,5 @@ def write_adapter(folder: Path, adapter: Adapter, config: GPTConfig) -> None:
     }
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2))
     of_base = json.dumps({"n_head": adapter.n_head, "rope_scale": adapter.rope_scale})
-    tensors = {PREFIX + name: tensor.contiguous().clone() for name, tensor in adapter.tensors.items()}
-    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt", "nanosft": of_base})
+    tensors = {PREFIX + name: tensor for name, tensor in adapter.tensors.items()}
+    write_safetensors(folder / "adapter_model.safetensors", tensors, {"nanosft": of_base})

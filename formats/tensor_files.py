@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from util import UserError, strip_state_prefix
@@ -41,6 +42,15 @@ def open_safetensors(path: Path) -> Stored:
         raise UserError(
             f"{path} is cut short or not a safetensors file ({error}); copy or download it again"
         ) from error
+
+
+def write_safetensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    try:
+        save_file(
+            {name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"} | (metadata or {})
+        )
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
 
 
 def open_file(path: Path) -> tuple[Stored, dict[str, Any]]:

@@ -29,9 +29,10 @@ def cross_entropy_kernel(
     weight = tl.where(target >= 0, tl.load(scale), 0.0)
     for start in range(0, VOCAB, BLOCK):
         ids = start + tl.arange(0, BLOCK)
-        probability = tl.exp(tl.load(logits + ids, ids < STRIDE).to(tl.float32) - log_total)
-        gradient = tl.where(ids == target, probability - 1, probability) * weight
-        tl.store(logits + ids, tl.where(ids < VOCAB, gradient, 0.0), ids < STRIDE)
+        probability = tl.exp(
+            tl.where(ids < VOCAB, tl.load(logits + ids, ids < STRIDE).to(tl.float32) - log_total, -1e30)
+        )
+        tl.store(logits + ids, tl.where(ids == target, probability - 1, probability) * weight, ids < STRIDE)
 
 
 def softmax_gradient(logits: Tensor, targets: Tensor, scale: Tensor | None) -> Tensor:

@@ -1,0 +1,141 @@
+"""Times finetune.py beside its peers: the same examples, batches, recipe and precision, in one run.
+
+python bench/train.py --peers loop,trl+packing --dataset alpaca --batch_size 64 --max_steps 150
+
+Every other flag goes to finetune.py, and the peers take their settings from the run that it writes.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+import config  # noqa: E402
+from data import indices_of_update  # noqa: E402
+from formats.tokenizer import load_tokenizer  # noqa: E402
+from prepared import Split, open_datasets  # noqa: E402
+from recipe import Recipe  # noqa: E402
+
+
+@dataclass
+class Timing:
+    examples_a_second: float  # after the warm-up
+    to_first_update: float
+    whole_job: float
+    peak_bytes: int
+    val_loss: float
+
+
+def run(command: list[str], caches: Path, first_sign: Path | None = None) -> tuple[float, float, float, int]:
+    """Returns when it started, when `first_sign` first held an update, when it ended, and its peak host memory."""
+    places = {"TRITON_CACHE_DIR": str(caches / "triton"), "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor")}
+    with tempfile.TemporaryFile("w+") as log:
+        started, first = time.time(), 0.0
+        process = subprocess.Popen([sys.executable, *command], stdout=log, stderr=log, env=os.environ | places)
+        while first_sign and not first and process.poll() is None:
+            time.sleep(0.02)
+            first = time.time() if first_sign.exists() and '"lr"' in first_sign.read_text() else 0.0
+        _, status, usage = os.wait4(process.pid, 0) if process.returncode is None else (0, 1, None)
+        if status or usage is None:
+            log.seek(0)
+            raise RuntimeError(log.read()[-1500:])
+        return started, first, time.time(), usage.ru_maxrss * 1024
+
+
+def time_ours(flags: list[str], folder: Path, caches: Path, warm_up: int) -> Timing:
+    command = [str(ROOT / "finetune.py"), *flags, "--output_dir", str(folder)]
+    started, first, ended, _ = run(command, caches, folder / "metrics.jsonl")
+    rows = [row for row in map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()) if "lr" in row][
+        warm_up:
+    ]
+    summary = json.loads((folder / "summary.json").read_text())
+    speed = sum(row["examples"] for row in rows) / sum(row["seconds"] for row in rows)
+    return Timing(
+        speed, first - started, ended - started, summary["peak_memory_bytes"][0], summary["after"]["val_loss"]
+    )
+
+
+def time_peer(peer: str, job: Path, folder: Path, caches: Path) -> Timing:
+    folder.mkdir()
+    started, _, ended, host_peak = run([str(ROOT / "bench" / "peers.py"), peer, str(job), str(folder)], caches)
+    result = json.loads((folder / "marks.json").read_text())
+    marks = sorted((int(step), at) for step, at in result["marks"].items())
+    speed = result["examples_an_update"] * (marks[-1][0] - marks[-2][0]) / (marks[-1][1] - marks[-2][1])
+    return Timing(speed, marks[0][1] - started, ended - started, result["peak"] or host_peak, result["val_loss"])
+
+
+def write_examples(path: Path, examples: list[Any]) -> str:
+    table = pa.table({"input_ids": [ids for ids, _ in examples], "labels": [labels for _, labels in examples]})
+    with pa.ipc.new_file(path, table.schema) as file:
+        file.write_table(table)
+    return str(path)
+
+
+def write_job(flags: list[str], ours: Path, scratch: Path, warm_up: int) -> Path:
+    """The resolved options of our run, with its examples in the order that it took them."""
+    job = json.loads((ours / "config.json").read_text())
+    data = open_datasets(config.parse("finetune", flags), load_tokenizer(job["tokenizer"]), job["context_length"])
+    steps, val = range(job["max_steps"]), next(iter(data.val.values()))
+    train: Split = data.train
+    order = [index for step in steps for index in indices_of_update(len(train), job["batch_size"], job["seed"], step)]
+    recipe = Recipe(**{field.name: job[field.name] for field in fields(Recipe)})
+    job |= {"rates": [recipe.rate_at(step + 1) for step in steps], "warm_up": warm_up}
+    job |= {
+        "longest": int(max(train.lengths[order].max(), val.lengths.max())),
+        "mean_length": train.lengths[order].mean(),
+    }
+    job["train_file"] = write_examples(scratch / "train.arrow", [train[index] for index in order])
+    job["val_file"] = write_examples(scratch / "val.arrow", [val[index] for index in range(len(val))])
+    (scratch / "job.json").write_text(json.dumps(job))
+    print(
+        f"{job['init']}, {job['max_steps']} updates of {job['batch_size']}, {job['dtype']}, {job['hardware']['device']}"
+    )
+    return scratch / "job.json"
+
+
+def show(name: str, cold: Timing, warm: Timing | None, ours: Timing, batch_size: int) -> None:
+    again = f"{warm.whole_job:.1f}" if warm else "-"
+    print(
+        f"| {name} | {cold.examples_a_second:,.1f} | {1000 * batch_size / cold.examples_a_second:,.1f} "
+        f"| {ours.examples_a_second / cold.examples_a_second:.2f}x | {cold.to_first_update:.1f} | {cold.whole_job:.1f} "
+        f"| {again} | {cold.peak_bytes / 2**30:.2f} | {cold.val_loss:.3f} |",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--peers", default="loop,trl+packing", help="see bench/peers.py")
+    parser.add_argument("--warm_up", type=int, default=20, help="updates left out of the speed")
+    parser.add_argument("--twice", action="store_true", help="run each again, with warm compile caches")
+    args, flags = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        turns = range(1 + args.twice)
+        ours, *again = [time_ours(flags, scratch / f"ours{turn}", scratch / "caches", args.warm_up) for turn in turns]
+        job = write_job(flags, scratch / "ours0", scratch, args.warm_up)
+        batch_size = json.loads(job.read_text())["batch_size"]
+        print("| | examples/s | ms an update | our lead | first update, s | job, cold, s | warm, s | GiB | val loss |")
+        print("|---" * 9 + "|")
+        show("nanoSFT", ours, next(iter(again), None), ours, batch_size)
+        for peer in filter(None, args.peers.split(",")):
+            try:
+                cold, *again = [time_peer(peer, job, scratch / f"{peer}{turn}", scratch / peer) for turn in turns]
+                show(peer, cold, next(iter(again), None), ours, batch_size)
+            except RuntimeError as error:
+                print(f"{peer} failed:\n{error}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,195 @@
+"""Everything that one run holds: how it is set up from the options, saved, and written out at the end."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import checkpoint
+import fast
+import lora
+import run_folder
+from build import build_model, open_pretrained
+from checkpoint import Progress
+from config import Options
+from data import Layout
+from device import Device, reuse_freed_memory, whole
+from formats.architectures import tensor_shapes
+from formats.export import write_description, write_model, write_state_dict
+from formats.templates import Template
+from formats.weights import Weights, merged, open_weights
+from loss import Pass
+from memory import make_layout, micro_batch_tokens
+from model import GPT
+from optimizer import AdamW
+from prepared import Datasets, open_datasets
+from recipe import Recipe, make_recipe
+from report import Report
+from util import UserError, atomic_folder, say, write_atomically
+
+
+@dataclass
+class Job:
+    options: Options
+    recipe: Recipe
+    device: Device
+    folder: Path
+    data: Datasets
+    start: Weights  # what the run started from
+    model: GPT
+    optimizer: AdamW
+    run_batch: Pass
+    layout: Layout
+    progress: Progress
+    report: Report
+    saved_step: int  # of the newest checkpoint; -1 without one
+    saved_at: float = field(default_factory=time.monotonic)
+    save_seconds: float = 0.0
+
+    @property
+    def cure_for_overflow(self) -> str:
+        if self.device.dtype == torch.float16:
+            return "float16 may be overflowing: pass --dtype float32 or bfloat16, or lower --learning_rate"
+        return "lower --learning_rate, or check that the weights of --init are sound"
+
+
+def with_adapter(weights: Weights, options: Options, template: Template) -> Weights:
+    """With LoRA, an adapter given as `init` goes on training. Without, it is merged into its base."""
+    if not options.use_peft:
+        return merged(weights)
+    own_stop = weights.hf_config.get("eos_token_id", template.stop_ids[0])
+    never_learnt = set(template.stop_ids[:1]) - set(own_stop if isinstance(own_stop, list) else [own_stop])
+    token_ids = sorted({*template.tokenizer.added_ids, *never_learnt})  # frozen, these could not be learnt
+    if weights.adapter:
+        say(f"Going on with the adapter's own rank ({weights.adapter.rank}), alpha and layers.")
+    adapter = lora.with_trained_rows(weights.adapter or lora.new_adapter(weights, options), weights, token_ids)
+    rope_scale = options.rope_scale or adapter.rope_scale
+    return replace(weights, adapter=replace(adapter, dropout=options.lora_dropout, rope_scale=rope_scale))
+
+
+@contextmanager
+def open_job(options: Options, device: Device) -> Iterator[Job | None]:
+    """Makes every check before the weights are read. Yields None if the folder holds this run, finished."""
+    with ExitStack() as held:
+        inputs: list[Any] = []  # read on every rank, and not sent between them
+        device.together(lambda: inputs.extend(open_inputs(options)))
+        weights, data = inputs
+        recipe = make_recipe(options, len(data.train), sum(map(len, data.val.values())))
+        fingerprints = {"model": weights.fingerprint, "training data": data.train.fingerprint}
+        fingerprints["validation data"] = " ".join(split.fingerprint for split in data.val.values())
+        if any(theirs != fingerprints for theirs in device.gather(fingerprints)):
+            raise UserError("the hosts see different models or data; give each the same files")
+        options.output_dir = options.output_dir or device.on_main(run_folder.new_run_folder)
+        folder = Path(options.output_dir)
+        resolved = replace(
+            recipe.applied_to(options),
+            context_length=options.context_length or weights.config.block_size,
+            tokenizer=options.tokenizer or weights.tokenizer,
+            template=options.template or data.template.name,
+            device=str(device.where),
+            dtype=str(device.dtype).removeprefix("torch."),  # type: ignore[arg-type]
+            layout="packed" if device.packed else "padded",
+        )
+
+        def claim() -> bool:
+            held.callback(run_folder.lock(folder).release)
+            run_folder.start_or_match(folder, run_folder.describe(resolved, fingerprints, device))
+            if not (finished := (folder / "summary.json").exists()):
+                run_folder.check_room(
+                    folder, sum(4 * shape.numel() for shape in tensor_shapes(weights.config).values())
+                )
+            return finished
+
+        if device.on_main(claim):
+            yield None
+            return
+        if device.sharded:
+            run_folder.check_shared(folder, device)
+        job = load_job(options, recipe, device, folder, data, weights)
+        held.callback(job.report.close)
+        yield job
+
+
+def open_inputs(options: Options) -> tuple[Weights, Datasets]:
+    assert options.init
+    weights, tokenizer = open_pretrained(options.init, options)
+    data = open_datasets(options, tokenizer, options.context_length or weights.config.block_size)
+    return with_adapter(weights, options, data.template), data
+
+
+def load_job(options: Options, recipe: Recipe, device: Device, folder: Path, data: Datasets, weights: Weights) -> Job:
+    model = build_model(weights, device, train=True, dropout=options.dropout)
+    model.gradient_checkpointing = options.gradient_checkpointing
+    compiled = fast.worth_compiling(model, device, options, recipe.max_steps)
+    optimizer = fast.make_optimizer(model, device, options, compiled)
+    progress = Progress()
+    if newest := device.on_main(lambda: checkpoint.newest_whole(folder)):
+        progress = checkpoint.load(newest, optimizer, device)
+        say(f"Resuming from {newest}.")
+    if (device.dtype == torch.float16) != (progress.loss_scale > 1):  # at the start, or on resuming in another dtype
+        progress.loss_scale = 2.0**16 if device.dtype == torch.float16 else 1.0
+    progress.micro_batch_tokens = micro_batch_tokens(model.config, device, options, progress.micro_batch_tokens)
+    has_dropout = options.dropout > 0 or (options.use_peft and options.lora_dropout > 0)
+    layout = make_layout(device, progress.micro_batch_tokens, share_prefixes=not has_dropout)
+    if device.is_host:
+        reuse_freed_memory()
+    trained = sum(parameter.numel() for parameter in optimizer.parameters.values())
+    say(
+        f"Training {trained:,} parameters of {options.init} on {len(data.train):,} examples: {recipe.max_steps:,} "
+        f"updates of {recipe.batch_size}, at a peak rate of {recipe.learning_rate:g}, in {folder}.\n"
+        f"{device.world_size} x {device.describe()}, {str(device.dtype).removeprefix('torch.')}, "
+        f"{'packed' if layout.packed else 'padded'} micro-batches of up to {layout.budget:,} tokens."
+    )
+    report = Report(folder, progress.step, recipe.max_steps, progress.metrics_bytes)
+    parts = (model, optimizer, fast.make_pass(model, device, compiled), layout, progress, report)
+    return Job(options, recipe, device, folder, data, weights, *parts, saved_step=progress.step if newest else -1)
+
+
+def current_weights(job: Job) -> Weights:
+    """The model as it is now. Under FSDP, reading a trained tensor takes all ranks."""
+    finite = all(bool(weight.isfinite().all()) for group in job.optimizer.groups for weight in group.weights)
+    if job.device.any(not finite):
+        raise UserError("the weights are no longer finite, so they are not saved; lower --learning_rate")
+    if job.start.adapter:
+        return replace(job.start, adapter=lora.trained_adapter(job.model, job.start.adapter, whole))
+    return replace(job.start, read=lambda name: whole(job.optimizer.parameters[name]))
+
+
+def save_checkpoint(job: Job) -> None:
+    started, weights = time.monotonic(), current_weights(job)
+    job.progress.metrics_bytes = job.device.on_main(job.report.sync)
+
+    def describe(draft: Path) -> None:
+        write_description(draft, weights, job.data.template)
+
+    checkpoint.save(job.folder, job.progress, weights.config, job.optimizer, job.device, describe)
+    job.device.on_main(lambda: checkpoint.prune(job.folder, job.progress, job.options.keep_checkpoints))
+    job.saved_step, job.saved_at, job.save_seconds = job.progress.step, time.monotonic(), time.monotonic() - started
+
+
+def save_model(job: Job) -> None:
+    weights, template = current_weights(job), job.data.template
+
+    def write() -> None:
+        with atomic_folder(job.folder / "model") as draft:
+            write_model(draft, merged(weights), template)
+        if weights.adapter:
+            with atomic_folder(job.folder / "adapter") as draft:
+                write_description(draft, weights, template)
+        if weights.file_layout:
+            saved = replace(weights, read=open_weights(str(job.folder / "model"), job.options).read)
+            write_state_dict(job.folder / "model_finetune.pth", saved, weights.file_layout)
+
+    if job.device.sharded and job.device.rank != 0:
+        for name in tensor_shapes(weights.config):  # lends rank 0 this rank's slices, in the order that it asks
+            weights.read(name)
+    job.device.on_main(write)
+
+
+def mark_finished(job: Job, summary: dict[str, Any]) -> None:
+    job.device.on_main(lambda: write_atomically(job.folder / "summary.json", json.dumps(summary, indent=2) + "\n"))
