@@ -1,6 +1,6 @@
 """Times our generator beside transformers' generate: the same weights, dtype and prompts, greedy, in one run.
 
-python bench/generate.py --init HuggingFaceTB/SmolLM2-135M-Instruct --dataset sample --max_new_tokens 64
+python bench/generate.py --init gpt2 --dataset finetune_data/alpaca.parquet --max_new_tokens 64
 
 It takes score.py's options. --init is a hub name or a Hugging Face folder, such as a run's model/.
 """
