@@ -32,7 +32,7 @@ class Recipe:
 
 
 def make_recipe(options: Options, train_size: int, val_size: int) -> Recipe:
-    if not val_size and (options.patience or set(options.metrics) != {"loss"}):
+    if not val_size and (options.patience or options.candidates or set(options.metrics) != {"loss"}):
         raise UserError("patience and metrics need examples to validate on; set --val_size or --val_dataset")
     batch_size = max(4, min(64, train_size // 32))  # a small set still gets 32 updates an epoch
     if options.batch_size:

@@ -56,7 +56,7 @@ class Report:
     def validation(self, row: dict[str, Any]) -> None:
         if self.active:
             self.write(row)
-            self.note(f"step {row['step']}: " + ", ".join(f"{k} {v:.4f}" for k, v in row.items() if k != "step"))
+            self.note(f"step {row['step']}: " + ", ".join(f"{k} {round(v, 4)}" for k, v in row.items() if k != "step"))
 
     def answers(self, step: int, prompts: list[str], answers: list[str]) -> None:
         if self.active and prompts:
@@ -115,5 +115,5 @@ def print_summary(summary: dict[str, Any]) -> None:
     for name, before in summary["before"].items():
         if name != "step" and name in summary["after"]:
             print(
-                f"{name.replace('val_loss', 'Validation loss')}: {before:.4f} before, {summary['after'][name]:.4f} after"
+                f"{name.replace('val_loss', 'Validation loss')}: {round(before, 4)} before, {round(summary['after'][name], 4)} after"
             )

@@ -9,7 +9,7 @@ from typing import Any
 from generate import generate
 from job import Job
 from loss import summed_loss
-from metrics import score_answers
+from metrics import answer_metrics, check_questions, score_answers
 from util import UserError
 
 SHOWN_ANSWERS, SHOWN_TOKENS = 3, 48
@@ -39,9 +39,11 @@ def validate(job: Job, stop: Callable[[], bool]) -> None:
             figures = {"val_loss": sums[name][0] / sums[name][1]}
             if "perplexity" in job.options.metrics:
                 figures["perplexity"] = math.exp(min(figures["val_loss"], 700))
-            if set(job.options.metrics) - {"loss", "perplexity"}:
+            if answer_metrics(job.options):
                 questions = [split.question(index) for index in range(len(split))]
                 options = replace(job.options, batch_size=None)  # that one counts an update's examples
+                if job.progress.step == 0:
+                    check_questions(questions, options)
                 figures |= score_answers(job.model, job.data.template, job.device, questions, options, stop)
             row |= {f"{figure}/{name}" if len(sets) > 1 else figure: value for figure, value in figures.items()}
     job.progress.validations.append(row)

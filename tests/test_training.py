@@ -181,4 +181,6 @@ def test_a_run_reports_its_figures_everywhere(capsys):
     assert {"answers/text_summary", "options/text_summary"} <= set(board.Tags()["tensors"])
     assert (run / "loss.png").read_bytes().startswith(b"\x89PNG")
     printed = capsys.readouterr().out
-    assert f"{logged(run, 'val_loss')[-1]:.4f} after" in printed and "Before:" in printed and "--init run" in printed
+    assert (
+        f"{round(logged(run, 'val_loss')[-1], 4)} after" in printed and "Before:" in printed and "--init run" in printed
+    )
