@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import warnings
 import zlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -48,7 +49,7 @@ def path_of(run: Path, step: int) -> Path:
 
 
 def checksums(folder: Path) -> dict[str, int]:
-    sums = {}
+    sums: dict[str, int] = {}
     for path in sorted(set(folder.iterdir()) - {folder / "state.json"}):
         with path.open("rb") as file:
             while block := file.read(2**24):
@@ -104,6 +105,7 @@ def read_tensors(folder: Path, state: dict[str, Tensor]) -> None:
     if read_state(folder)["sharded"] or any(hasattr(tensor, "to_local") for tensor in state.values()):
         import torch.distributed.checkpoint as dcp
 
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")  # each rank reads alone, on purpose
         return dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
     stored = {name: read for path in folder.glob("*s.safetensors") for name, read in open_safetensors(path).items()}
     for name, tensor in state.items():

@@ -142,7 +142,7 @@ def convert(spec: Field, value: Any) -> Any:
     if get_origin(spec.type) is tuple:
         items = map(str, value if isinstance(value, list | tuple) else [value])
         return tuple(part for item in items for part in ([item] if Path(item).exists() else item.split(",")) if part)
-    kind = (get_args(spec.type) or [spec.type])[0]
+    kind: Any = (get_args(spec.type) or [spec.type])[0]
     if kind is bool:
         return one_of(spec.name, value, ("true", "false", "1", "0")) in ("true", "1")
     return str(value) if kind is str else number(spec, kind, value)

@@ -31,7 +31,7 @@ class Batch:
     paths: list[np.ndarray] | None = None  # packed: each example's rows
 
     def filled(self, tokens: int, labels: int) -> "Batch":
-        """A packed batch grown to a fixed size, by tokens that see only themselves and labels that count for nothing."""
+        """A packed batch grown to a fixed size, by tokens that see only themselves and by void labels."""
         assert self.end is not None
         spare, spare_labels = np.zeros((1, tokens - len(self.end)), np.int64), np.arange(labels - len(self.rows))
         return replace(

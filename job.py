@@ -14,7 +14,6 @@ import checkpoint
 import fast
 import lora
 import run_folder
-from build import build_model, open_pretrained
 from checkpoint import Progress
 from config import Options
 from data import Layout
@@ -23,6 +22,7 @@ from formats.architectures import tensor_shapes
 from formats.export import write_description, write_model, write_state_dict
 from formats.templates import Template
 from formats.weights import Weights, merged, open_weights
+from loading import build_model, open_pretrained
 from loss import Pass
 from memory import make_layout, micro_batch_tokens
 from model import GPT

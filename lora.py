@@ -62,7 +62,7 @@ def new_adapter(weights: Weights, options: Options) -> Adapter:
             parts = split_rows(config, name.removesuffix(".weight"), torch.arange(shape[0]))
             linear |= {part: (len(rows), shape[1]) for part, rows in parts.items()}
     known = sorted({part.rpartition(".")[2] for part in linear})
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for target in known if options.lora_targets in ((), ("all-linear",)) else options.lora_targets:
         if not (parts_named := [part for part in linear if f".{part}".endswith(f".{target}")]):
             raise UserError(f"lora_targets: this model has no layer {target}; it has {', '.join(known)}")
@@ -95,7 +95,7 @@ def adapt(model: GPT, layer: str, adapter: Adapter) -> None:
 
 def trained_adapter(model: GPT, start: Adapter, whole: Callable[[Tensor], Tensor]) -> Adapter:
     """The adapter as it is now. `whole` brings a parameter to the host."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for layer, module in model.named_modules():
         if isinstance(module, LoRALinear):
             down, up = whole(module.lora_A).split(start.rank), whole(module.lora_B)

@@ -22,7 +22,8 @@ def masked_attention(batch: Batch, end: Tensor) -> Attend:
 
     def attend(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
         k, v = (x.repeat_interleave(q.size(2) // x.size(2), dim=2) for x in (k, v))
-        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), visible).transpose(1, 2)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2)
 
     return attend
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-# (queries, keys, values, layer) -> mixed values. Each is (B, T, heads, head_size); keys and values may have fewer heads.
+# (queries, keys, values, layer) -> mixed values. Each is (B, T, heads, head_size); k and v may have fewer heads.
 Attend = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
@@ -99,7 +99,7 @@ class Rotate(nn.Module):
 
 
 class Norm(nn.Module):
-    """Adds a branch's output to the residual stream and normalises the sum: one module, so that it can be one kernel."""
+    """Adds a branch to the residual stream and normalises the sum: one module, so that it can be one kernel."""
 
     def __init__(self, config: GPTConfig, width: int) -> None:
         super().__init__()

@@ -108,12 +108,10 @@ def print_summary(summary: dict[str, Any]) -> None:
         return repr(text[:300] + "..." * (len(text) > 300))
 
     for example in summary["answers"]:
-        print(
-            f"\nPrompt: {shown(example['prompt'])}\nBefore: {shown(example['before'])}\nAfter:  {shown(example['after'])}"
-        )
+        print(f"\nPrompt: {shown(example['prompt'])}")
+        print(f"Before: {shown(example['before'])}\nAfter:  {shown(example['after'])}")
     print()
-    for name, before in summary["before"].items():
-        if name != "step" and name in summary["after"]:
-            print(
-                f"{name.replace('val_loss', 'Validation loss')}: {round(before, 4)} before, {round(summary['after'][name], 4)} after"
-            )
+    before, after = summary["before"], summary["after"]
+    for name in (name for name in before if name in after and name != "step"):
+        title = name.replace("val_loss", "Validation loss")
+        print(f"{title}: {round(before[name], 4)} before, {round(after[name], 4)} after")

@@ -19,17 +19,14 @@ from formats.tensor_files import read_json
 from util import UserError, write_atomically
 
 FORMAT_VERSION = 1  # of the run folder and its checkpoints
-OURS = ("config.json", "metrics.jsonl", "summary.json", "checkpoints", "model", "adapter", "model_finetune.pth")
-OURS += ("loss.png", "tensorboard")
+OURS = "config.json metrics.jsonl summary.json checkpoints model adapter model_finetune.pth loss.png tensorboard"
 LIBRARIES = ("torch", "torch_qaic", "numpy", "pyarrow", "tiktoken", "tokenizers", "safetensors", "triton")
-CHANGE_THE_RESULT = (
-    "batch_size max_steps learning_rate schedule warmup_steps weight_decay grad_clip beta1 beta2 dropout seed "
-    "use_peft lora_rank lora_alpha lora_targets lora_dropout patience add_tokens rope_scale n_layer n_embd n_head block_size"
-)
-# These may differ, since a file can move. They are named when the fingerprint of the model or the data differs too.
-EXPLAIN = (
-    "init tokenizer dataset val_dataset val_size template context_length columns truncate train_on_prompt num_epochs"
-)
+CHANGE_THE_RESULT = """batch_size max_steps learning_rate schedule warmup_steps weight_decay grad_clip beta1 beta2 seed
+    dropout use_peft lora_rank lora_alpha lora_targets lora_dropout patience add_tokens rope_scale
+    n_layer n_embd n_head block_size"""
+# These may differ, since a file can move. They are named only beside a difference that matters.
+EXPLAIN = """init tokenizer dataset val_dataset val_size template context_length columns truncate train_on_prompt
+    num_epochs"""
 
 
 def check_version(path: Path, stored: dict[str, Any]) -> None:
@@ -94,7 +91,7 @@ def start_or_match(folder: Path, now: dict[str, Any]) -> None:
     before = read_json(path) if path.exists() else {}
     check_version(path, before)
     if "fingerprints" not in before:
-        if taken := [name for name in OURS if (folder / name).exists()]:
+        if taken := [name for name in OURS.split() if (folder / name).exists()]:
             raise UserError(
                 f"{folder} is not a run, and its {taken[0]} would be overwritten; choose another --output_dir"
             )

@@ -41,7 +41,8 @@ def command_line(script: str, *arguments: str) -> str:
     """What the user would type to run one of our scripts. A finetune keeps its torchrun."""
     here = Path(__file__).parent
     installed = not (here / "pyproject.toml").exists()
-    words = ["nanosft", script] if installed else ["python", os.path.relpath(here / f"{script}.py")]
+    path = f"{script}.py" if here == Path.cwd() else str(here / f"{script}.py")
+    words = ["nanosft", script] if installed else ["python", path]
     if script == "finetune" and "LOCAL_WORLD_SIZE" in os.environ:
         several_hosts = os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]
         launcher = ["torchrun", *["..."] * several_hosts, "--nproc-per-node", os.environ["LOCAL_WORLD_SIZE"]]

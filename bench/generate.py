@@ -19,11 +19,11 @@ import torch
 import transformers
 
 import config
-from build import load_for_inference
 from device import Device
 from formats.examples import read_examples
 from formats.templates import Template
 from generate import context_of, generate
+from loading import load_for_inference
 
 
 def their_answers(

@@ -67,7 +67,7 @@ def read_gpt2_config(theirs: dict[str, Any]) -> GPTConfig:
 
 def read_llama_config(theirs: dict[str, Any]) -> GPTConfig:
     # transformers 4 writes rope_theta and rope_scaling; transformers 5 writes rope_parameters.
-    rope = {"rope_theta": theirs.get("rope_theta") or 10000.0}
+    rope: dict[str, Any] = {"rope_theta": theirs.get("rope_theta") or 10000.0}
     rope |= (theirs.get("rope_parameters") or {}) | (theirs.get("rope_scaling") or {})
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind not in ("default", "linear", "llama3"):

@@ -15,9 +15,9 @@ from toy_tokenizer import make_tokenizer
 
 import decoder
 import generate
-from build import build_model, load_for_inference, open_pretrained
 from config import Options
 from device import Device
+from loading import build_model, load_for_inference, open_pretrained
 from util import UserError
 
 ROOT = Path(__file__).parent.parent
@@ -184,7 +184,7 @@ ON_QAIC = """
 import sys
 from dataclasses import replace
 import candidates, generate
-from build import load_for_inference
+from loading import load_for_inference
 from config import Options
 from device import Device
 

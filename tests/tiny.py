@@ -23,7 +23,8 @@ from prepared import open_datasets
 ROOT = Path(__file__).parent.parent
 ARCHITECTURES = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
 RECIPE = "--batch_size 4 --max_steps 4 --learning_rate 1e-3 --schedule constant --warmup_steps 0"
-COMMON = f"--init base --dataset rows.jsonl --device cpu --dtype float32 --val_size 3 --eval_interval 0 --max_new_tokens 2 {RECIPE}".split()
+CHECKS = "--val_size 3 --eval_interval 0 --max_new_tokens 2"
+COMMON = f"--init base --dataset rows.jsonl --device cpu --dtype float32 {RECIPE} {CHECKS}".split()
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 

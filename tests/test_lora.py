@@ -1,0 +1,127 @@
+"""LoRA against PEFT."""
+
+import json
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from tiny import (
+    assert_matches,
+    launch,
+    logged,
+    logits_of,
+    make_model,
+    make_rows,
+    options_for,
+    plain_loop,
+    reload,
+    saved_weights,
+    train,
+)
+from toy_tokenizer import CHATML
+
+from device import Device
+from generate import generate
+from loading import build_model, load_for_inference, open_pretrained
+from util import UserError
+
+
+def load(init):
+    return load_for_inference(str(init), options_for(), Device(options_for()))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "flags"),
+    [
+        ("gpt2", ""),
+        ("gpt2", "--lora_targets attn.c_proj --layout padded"),
+        ("llama", "--gradient_checkpointing"),
+        ("qwen2", "--lora_targets q_proj,v_proj,up_proj --lora_rank 4"),
+        ("qwen3", ""),
+    ],
+)
+def test_updates_match_pefts_from_the_same_start(architecture, flags):
+    base = make_model(architecture)
+    untuned = logits_of(base)
+    make_rows()
+    start = train(f"--use_peft --learning_rate 0 {flags}", "start")
+    theirs = peft.PeftModel.from_pretrained(base, start / "adapter", is_trainable=True)
+    expected, run = plain_loop(theirs), train(f"--use_peft {flags}")
+    assert_matches(run, theirs.merge_and_unload(), expected)
+    merged = logits_of(reload(run / "model"))
+    for other in (peft.PeftModel.from_pretrained(reload("base"), run / "adapter"), load(run / "adapter")[0]):
+        torch.testing.assert_close(logits_of(other), merged, atol=1e-4, rtol=0)
+    assert (merged - untuned).abs().max() > 0.01
+
+
+def test_an_adapter_that_peft_wrote_loads_and_goes_on_training():
+    make_model("llama")
+    settings = peft.LoraConfig(r=2, use_rslora=True, init_lora_weights=False, target_modules=["k_proj", "down_proj"])
+    theirs = peft.get_peft_model(reload("base"), settings)
+    theirs.save_pretrained("theirs")
+    torch.testing.assert_close(logits_of(load("theirs")[0]), logits_of(theirs), atol=1e-4, rtol=0)
+    make_rows()
+    expected = plain_loop(theirs)
+    assert_matches(train("--init theirs --use_peft"), theirs.merge_and_unload(), expected)
+    peft.get_peft_model(reload("base"), peft.LoraConfig(use_dora=True)).save_pretrained("dora")
+    with pytest.raises(UserError, match="use_dora"):
+        load("dora")
+
+
+def test_the_base_is_held_in_half_precision_and_merging_keeps_a_small_update():
+    make_model("llama").to(torch.bfloat16).save_pretrained("base")
+    make_rows()
+    flags = "--use_peft --dtype bfloat16 --learning_rate 1e-6 --save_interval 4 --lora_rank 2"
+    run, name = train(flags), "model.layers.0.mlp.up_proj.weight"
+    assert (saved_weights(run)[name] != load_file("base/model.safetensors")[name].float()).float().mean() > 0.9
+    stored = load_file(run / "checkpoints/step-00000004/weights.safetensors")
+    assert stored and all("lora_" in name for name in stored)
+    weights, _ = open_pretrained(str(run / "adapter"), options_for())
+    model = build_model(weights, Device(options_for(flags)), train=True)
+    kinds = {(weight.requires_grad, weight.dtype) for weight in model.parameters() if weight.dim() == 2}
+    assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "mistral"])
+def test_new_tokens_are_trained_and_peft_loads_them(architecture):
+    old = make_model(architecture).get_input_embeddings().weight
+    make_rows()
+    run = train("--use_peft --add_tokens sky")
+    merged, base = reload(run / "model"), reload("base")
+    new = merged.get_input_embeddings().weight
+    assert torch.equal(new[:-1], old) and (new[-1] - old.mean(0)).abs().max() > 1e-3
+    base.resize_token_embeddings(len(new))
+    idx = torch.tensor([[1, len(old), 2]])
+    for other in (peft.PeftModel.from_pretrained(base, run / "adapter"), load(run / "adapter")[0]):
+        torch.testing.assert_close(other(idx)[0], merged(idx).logits, atol=1e-4, rtol=0)
+
+
+def test_a_base_model_learns_to_end_a_chatml_turn():
+    base = make_model("llama", chat_template=CHATML)
+    base.model.embed_tokens.weight.data[-1] = 0  # <|im_end|>, which pretraining never saw
+    base.save_pretrained("base")
+    Path("rows.jsonl").write_text(json.dumps({"instruction": "sky?", "output": "Yes"}))
+    model, template = load(train("--use_peft --val_size 0 --max_steps 60 --learning_rate 1e-2"))
+    prompt = template.prompt_ids([{"role": "user", "content": "sky?"}])
+    assert template.stop_ids[0] == base.config.vocab_size - 1
+    assert generate(model, template, Device(options_for()), [prompt], options_for("--max_new_tokens 9")) == ["Yes"]
+
+
+def test_fsdp_gives_the_same_adapter():
+    make_model("llama")
+    make_rows()
+    flags = "--use_peft --add_tokens sky --save_interval 2 --eval_interval 2"
+    launch(f"{flags} --parallel fsdp", "sharded", ranks=2)
+    assert logged("sharded") == pytest.approx(logged(train(flags)), rel=1e-5)
+    torch.testing.assert_close(saved_weights("sharded"), saved_weights("run"), atol=1e-4, rtol=0)
+    launch(f"{flags} --parallel fsdp --dtype bfloat16", "half", ranks=2)
+    assert logged("half") == pytest.approx(logged("run"), rel=5e-3)
+
+
+def test_an_unknown_target_lists_the_layers():
+    make_model()
+    make_rows()
+    with pytest.raises(UserError, match="no layer q_proj; it has c_attn, c_fc, c_proj"):
+        train("--use_peft --lora_targets q_proj")
