@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from device import Device
-from formats.tensor_files import open_safetensors, read_json, write_safetensors
+from formats.tensor_files import open_safetensors, write_safetensors
 from model import GPTConfig
 from optimizer import AdamW
-from run_folder import FORMAT_VERSION, check_version
-from util import UserError, draft_of, publish, remove_folder, say, start_draft
+from training.run_folder import FORMAT_VERSION, check_version
+from util import UserError, draft_of, publish, read_json, remove_folder, say, start_draft
 
 
 @dataclass

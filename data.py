@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from prepared import Split
-
-NO_LABEL = -100
+from util import NO_LABEL
 
 
 class Example(NamedTuple):

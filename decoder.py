@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data import NO_LABEL, Batch, Example, Layout
+from data import Batch, Example, Layout
 from device import Device
 from fast.blockwise_attention import blockwise_attention
 from fast.decoding import RUN, attention_in_runs, replayed
 from model import GPT, Attend, KVCache
-from util import round_up
+from util import NO_LABEL, round_up
 
 PROMPT_TOKENS = 4096  # the most in one forward pass; one prompt always fits
 

@@ -94,10 +94,10 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a @ b, for a float32 total. Only CUDA can take half-precision factors to it in one call."""
+    """total += a @ b, for a float32 total. Only CUDA, from torch 2.10, adds half-precision factors in one call."""
     if a.dtype == total.dtype:
         total.addmm_(a, b)
-    elif total.is_cuda:
+    elif total.is_cuda and torch.__version__ >= "2.10":
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
     else:
         total += a @ b

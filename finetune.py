@@ -21,16 +21,16 @@ from typing import Any
 import torch
 
 import checkpoint
-import metrics
 from config import Options
 from data import Update, indices_of_update, make_update
 from device import Device, is_out_of_memory
-from job import Job, mark_finished, open_job, save_checkpoint, save_model
 from loss import Abandoned
-from report import plot_losses, print_summary
-from stopping import Stopper
+from scoring import metrics
+from training.job import Job, mark_finished, open_job, save_checkpoint, save_model
+from training.report import plot_losses, print_summary
+from training.stopping import Stopper
+from training.validation import sample_answers, validate
 from util import UserError, command_line, say, short_errors
-from validation import sample_answers, validate
 
 SECONDS_BETWEEN_CHECKPOINTS = 600
 MOST_SKIPS_IN_A_ROW = 3

@@ -7,7 +7,7 @@ from torch import nn
 
 import lora
 from config import Options
-from device import Device
+from device import Device, reuse_freed_memory
 from formats.architectures import sliding_window
 from formats.hub import newest_run
 from formats.templates import Template, load_template
@@ -82,6 +82,8 @@ def build_model(weights: Weights, device: Device, train: bool, dropout: float = 
             model.lm_head.weight = model.transformer.wte.weight
     if device.sharded:
         device.shard(model)
+    if device.is_host and not train:  # a trainer first has to make its optimizer
+        reuse_freed_memory()
     return model.train(train)
 
 

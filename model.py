@@ -82,7 +82,7 @@ class KVCache:
 def rotary_frequencies(config: GPTConfig, device: torch.device) -> Tensor:
     assert config.rope_theta
     exponents = torch.arange(0, config.head_size, 2, device=device, dtype=torch.float32) / config.head_size
-    frequencies = 1.0 / config.rope_theta**exponents
+    frequencies = 1.0 / torch.pow(config.rope_theta, exponents)
     if not config.rope_band:
         return frequencies / config.rope_scale
     low, high, original_context = config.rope_band

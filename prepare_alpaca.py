@@ -18,10 +18,9 @@ import numpy as np
 
 from formats.sources import DATA_FOLDER, Source, find_source, is_prepared
 from formats.tokenizer import Tokenizer, load_tokenizer
-from labels import IGNORE
 from prepared import Prepared, lock_on, read_folder, read_meta, summary
-from util import UserError, short_errors
-from writer import template_for, write_folder
+from preparing.writer import template_for, write_folder
+from util import NO_LABEL, UserError, short_errors
 
 
 def histogram(lengths: np.ndarray) -> str:
@@ -36,7 +35,7 @@ def histogram(lengths: np.ndarray) -> str:
 def marked(input_ids: np.ndarray, labels: np.ndarray, tokenizer: Tokenizer) -> str:
     """An example's text, with what is trained in [[double brackets]]."""
     parts = []
-    for trained, pairs in groupby(zip(input_ids, labels, strict=True), key=lambda pair: pair[1] != IGNORE):
+    for trained, pairs in groupby(zip(input_ids, labels, strict=True), key=lambda pair: pair[1] != NO_LABEL):
         text = tokenizer.decode([token for token, _ in pairs])
         text = text if len(text) <= 1000 else f"{text[:500]} ... {text[-500:]}"
         parts.append(f"[[{text}]]" if trained else text)

@@ -15,9 +15,18 @@ from filelock import FileLock
 from config import Options
 from formats.sources import DATA_FOLDER, Source, find_source, is_prepared, last_alpaca, named_set
 from formats.templates import Template, load_template
-from formats.tokenizer import Tokenizer, read_json
-from util import UserError, say
-from writer import DEFAULT_VAL_SIZE, FORMAT_VERSION, SCHEMA, column, settings_of, stamps_of, template_for, write_folder
+from formats.tokenizer import Tokenizer
+from preparing.writer import (
+    DEFAULT_VAL_SIZE,
+    FORMAT_VERSION,
+    SCHEMA,
+    column,
+    settings_of,
+    stamps_of,
+    template_for,
+    write_folder,
+)
+from util import UserError, read_json, say
 
 
 @dataclass

@@ -19,9 +19,9 @@ from device import Device
 from formats.examples import Example, as_text, read_examples
 from formats.templates import Message, Template, user_message
 from generate import check_prompts, context_of, generate, stream
-from labels import last_user_text
 from loading import load_for_inference
 from model import GPT
+from preparing.labels import last_user_text
 from util import UserError, say, short_errors
 
 

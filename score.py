@@ -21,18 +21,18 @@ import numpy as np
 
 import fast
 import memory
-import metrics
 from device import Device
 from formats.hub import newest_run
 from formats.templates import Template
 from formats.weights import Weights, merged
 from generate import NOT_FINITE
-from labels import Labeller
 from loading import build_model, open_pretrained
 from loss import summed_loss
-from predict import predict
 from prepared import Question, Split, open_for_scoring
-from shots import draw_shots, with_shots
+from preparing.labels import Labeller
+from scoring import metrics
+from scoring.predict import predict
+from scoring.shots import draw_shots, with_shots
 from util import UserError, say, short_errors, write_atomically
 
 

@@ -1,5 +1,6 @@
 """The few helpers that several files share. Imports nothing heavy."""
 
+import json
 import os
 import shlex
 import shutil
@@ -7,9 +8,10 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+NO_LABEL = -100  # what cross_entropy and transformers pass over
 
 
 class UserError(Exception):
@@ -58,6 +60,14 @@ def strip_state_prefix(state: Mapping[str, T]) -> dict[str, T]:
     """Drops what torch.compile and DistributedDataParallel put before tensor names, in any order."""
     wrappers = ("_orig_mod", "module")
     return {".".join(part for part in name.split(".") if part not in wrappers): value for name, value in state.items()}
+
+
+def read_json(path: Path | None) -> dict[str, Any]:
+    """An optional file that is absent holds nothing."""
+    try:
+        return json.loads(path.read_bytes()) if path else {}
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}); restore or correct it") from error
 
 
 def sync_to_disk(path: Path) -> None:

@@ -25,7 +25,7 @@ import config  # noqa: E402
 from data import indices_of_update  # noqa: E402
 from formats.tokenizer import load_tokenizer  # noqa: E402
 from prepared import Split, open_datasets  # noqa: E402
-from recipe import Recipe  # noqa: E402
+from training.recipe import Recipe  # noqa: E402
 
 
 @dataclass

@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data import NO_LABEL
 from device import add_product
 from fast.layers import for_autograd, gradient_sum, working
-from util import round_up
+from util import NO_LABEL, round_up
 
 LOGITS_AT_ONCE = 2**28
 

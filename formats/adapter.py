@@ -9,9 +9,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from formats.architectures import split_rows, tensor_shapes
-from formats.tensor_files import open_safetensors, read_json, write_safetensors
+from formats.tensor_files import open_safetensors, write_safetensors
 from model import GPTConfig
-from util import UserError
+from util import UserError, read_json
 
 PREFIX = "base_model.model."
 A, B, ROWS = ".lora_A.weight", ".lora_B.weight", ".token_adapter.trainable_tokens_delta"  # ROWS replace the base's

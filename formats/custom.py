@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from formats.templates import Template
-from formats.tokenizer import read_json
-from util import UserError
+from util import NO_LABEL, UserError, read_json
 
 
 def load_function(reference: str, default_name: str, beside: Path) -> Callable:
@@ -49,7 +48,7 @@ def without_padding(item: Any, vocab_size: int) -> tuple[list[int], list[int]]:
     if not len(ids) == len(labels) == len(real):
         raise UserError("input_ids, attention_mask and labels must be equally long")
     ids, labels = ids[real], labels[real]
-    if any(((tokens < 0) | (tokens >= vocab_size)).any() for tokens in (ids, labels[labels != -100])):
+    if any(((tokens < 0) | (tokens >= vocab_size)).any() for tokens in (ids, labels[labels != NO_LABEL])):
         raise UserError(f"it holds an id outside the vocabulary of {vocab_size:,}; new tokens need --add_tokens")
     return ids.astype(int).tolist(), labels.astype(int).tolist()
 

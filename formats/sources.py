@@ -6,8 +6,7 @@ from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
 from formats.hub import download
-from formats.tokenizer import read_json
-from util import UserError
+from util import UserError, read_json
 
 DATA_FOLDER = Path("finetune_data")
 NAMED_SETS = ("alpaca", "gsm8k", "grammar", "sample", "custom")

@@ -1,7 +1,6 @@
 """Opens safetensors and PyTorch files lazily, and never runs code from them."""
 
 import hashlib
-import json
 import pickle
 import zipfile
 from collections.abc import Callable
@@ -21,13 +20,6 @@ Stored = dict[str, Callable[[], Tensor]]  # each tensor is read when it is asked
 
 class PickledConfig:
     """Stands in for the class that build-nanogpt pickles into its checkpoints."""
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}); restore it or download it again") from error
 
 
 def open_safetensors(path: Path) -> Stored:

@@ -13,18 +13,11 @@ import tokenizers
 from tiktoken_ext.openai_public import r50k_pat_str as GPT2_WORDS
 
 from formats.hub import find_file
-from util import UserError
+from util import UserError, read_json
 
 # A Unicode noncharacter. Put inside a control token that a user typed, it hides the token until the text is encoded.
 MARK = "\ufdd0"
 TOKEN_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
-
-
-def read_json(path: Path | None) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes()) if path else {}
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}); restore or correct it") from error
 
 
 def with_mark(token: re.Match) -> str:

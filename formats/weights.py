@@ -14,9 +14,9 @@ from config import Options
 from formats import architectures
 from formats.adapter import Adapter, read_adapter
 from formats.hub import find_file, model_folder
-from formats.tensor_files import PickledConfig, Stored, fingerprint, open_file, read_json
+from formats.tensor_files import PickledConfig, Stored, fingerprint, open_file
 from model import GPTConfig, initial_weight
-from util import UserError, say
+from util import UserError, read_json, say
 
 TABLES = ("transformer.wte.weight", "lm_head.weight")  # the tensors with one row a token
 NOT_WEIGHTS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")

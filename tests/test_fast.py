@@ -12,11 +12,12 @@ from tiny import logged, make_model, make_rows, needs_cuda, train
 import fast
 import fast.head
 from config import Options
-from data import NO_LABEL, Example, Layout, indices_of_update
+from data import Example, Layout, indices_of_update
 from device import Device
 from loss import Pass, plain_head
 from model import GPT, GPTConfig
 from optimizer import AdamW
+from util import NO_LABEL
 
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LLAMA = {"norm": "rms", "activation": "swiglu", "bias": False, "rope_theta": 1e4, "n_kv_head": 1, "n_hidden": 40}

@@ -8,13 +8,12 @@ import torch
 from test_generate import PLAIN, load, mixed_prompts, needs_gpu, save_model
 from toy_tokenizer import CHATML
 
-import candidates
-import metrics
 from formats.templates import load_template, user_message
 from formats.tokenizer import load_tokenizer
 from loss import Abandoned
-from predict import Prediction, predict
 from prepared import Question
+from scoring import candidates, metrics
+from scoring.predict import Prediction, predict
 from util import UserError
 
 LIST = ["Yes", "Yes please", "Yesterday", "No", "Not", "a", "ab", "abc", "b", "café", "the task", "<|endoftext|>"]
@@ -123,7 +122,7 @@ def test_a_choice_that_passes_the_context_is_left_out(tmp_path):
 def test_sources_are_ranked_after_the_models_own_answer(tmp_path, monkeypatch):
     peer, options = save_model(tmp_path), with_list(tmp_path, LIST)
     model, template, device = load(tmp_path)
-    monkeypatch.setattr("predict.answer_batch", lambda *_: {0: "Paris.<url>made up</url>"})
+    monkeypatch.setattr("scoring.predict.answer_batch", lambda *_: {0: "Paris.<url>made up</url>"})
     encode = template.tokenizer.encode
     expected = exhaustive(peer, [4, 5, *encode("Paris.<url>")], {text: encode(f"{text}</url") for text in LIST})
     assert predict(model, template, device, [Question([4, 5], "", ["x"], ["No"])], options) == [("Paris.", expected)]

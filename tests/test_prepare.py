@@ -16,9 +16,9 @@ from transformers import AutoTokenizer
 import config
 import prepare_alpaca
 import prepared
-import writer
 from formats.tokenizer import load_tokenizer
 from prepared import open_datasets, open_for_scoring
+from preparing import writer
 from util import UserError
 
 ROOT = Path(__file__).parent.parent

@@ -18,7 +18,7 @@ from tiny import ROOT, command, launch, logged, make_model, make_rows, options_f
 
 import finetune
 import loss
-from report import Report
+from training.report import Report
 from util import UserError
 
 RUN = "--max_steps 8 --schedule cosine --warmup_steps 2 --eval_interval 2"  # an epoch is 3 updates

@@ -13,7 +13,7 @@ from config import Options
 from formats.examples import Example, to_example
 from formats.templates import load_template, user_message
 from formats.tokenizer import load_tokenizer
-from labels import Labeller
+from preparing.labels import Labeller
 from util import UserError
 
 LLAMA3_STYLE = """{{- bos_token }}

@@ -21,7 +21,7 @@ from tiny import (
     train,
 )
 
-from recipe import make_recipe
+from training.recipe import make_recipe
 
 QAIC = {"PYTHONPATH": str(ROOT / "tests" / "qaic"), "QAIC_VISIBLE_DEVICES": "0,1"}
 

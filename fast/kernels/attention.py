@@ -133,8 +133,9 @@ class TreeAttention(torch.autograd.Function):
         d_out, delta = gradients[0].contiguous(), torch.empty_like(log_total)
         dq, dk, dv = (torch.empty_like(out) for _ in range(3))
         grid, layout = (q.size(2), len(visits)), layout_of(q, k, v)
+        stages = 3 if q.size(3) <= 64 else 2  # what fits the shared memory of consumer cards
         query_gradient_kernel[grid](q, k, v, out, log_total, d_out, dq, delta, end, visits, *layout, num_stages=2)
-        key_gradient_kernel[grid](q, k, v, log_total, d_out, dk, dv, delta, end, *layout, num_stages=3)
+        key_gradient_kernel[grid](q, k, v, log_total, d_out, dk, dv, delta, end, *layout, num_stages=stages)
         if k.size(2) < q.size(2):
             dk, dv = (x.unflatten(2, (k.size(2), -1)).sum(3) for x in (dk, dv))
         return dq, dk, dv, None, None

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from decimal import Decimal
 from statistics import fmean, stdev
 
-from candidates import read_candidates
 from config import METRICS, Options
 from device import Device
 from formats.templates import Template
 from model import GPT
-from predict import Prediction, predict
 from prepared import Question
+from scoring.candidates import read_candidates
+from scoring.predict import Prediction, predict
 from util import UserError, say
 
 HITS = [name for name in METRICS if name.startswith("hits@")]

@@ -13,7 +13,6 @@ import torch
 import checkpoint
 import fast
 import lora
-import run_folder
 from checkpoint import Progress
 from config import Options
 from data import Layout
@@ -28,8 +27,9 @@ from memory import make_layout, micro_batch_tokens
 from model import GPT
 from optimizer import AdamW
 from prepared import Datasets, open_datasets
-from recipe import Recipe, make_recipe
-from report import Report
+from training import run_folder
+from training.recipe import Recipe, make_recipe
+from training.report import Report
 from util import UserError, atomic_folder, say, write_atomically
 
 

@@ -15,8 +15,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from config import Options
 from device import Device
-from formats.tensor_files import read_json
-from util import UserError, write_atomically
+from util import UserError, read_json, write_atomically
 
 FORMAT_VERSION = 1  # of the run folder and its checkpoints
 OURS = "config.json metrics.jsonl summary.json checkpoints model adapter model_finetune.pth loss.png tensorboard"

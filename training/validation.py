@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from generate import generate
-from job import Job
 from loss import summed_loss
-from metrics import answer_metrics, check_questions, score_answers
+from scoring.metrics import answer_metrics, check_questions, score_answers
+from training.job import Job
 from util import UserError
 
 SHOWN_ANSWERS, SHOWN_TOKENS = 3, 48

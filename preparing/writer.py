@@ -17,15 +17,15 @@ import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
-from all_cores import on_all_cores
 from config import Options
 from formats.custom import custom_rows
 from formats.examples import find_shape, rows_in, to_example
 from formats.sources import Source
 from formats.templates import Template, load_template
 from formats.tokenizer import Tokenizer
-from labels import IGNORE, Labelled, Labeller
-from util import UserError, atomic_folder, say
+from preparing.all_cores import on_all_cores
+from preparing.labels import Labelled, Labeller
+from util import NO_LABEL, UserError, atomic_folder, say
 
 FORMAT_VERSION = 1
 DEFAULT_VAL_SIZE = 1000
@@ -161,7 +161,7 @@ def spill_chunks(
             if count := len(chunk.batch):
                 pickle.dump(chunk.batch, spill)
                 labels, groups = column(chunk.batch, "labels", np.int32, 3), column(chunk.batch, "group", np.uint64)
-                tokens, trained = tokens + len(labels), trained + int(np.count_nonzero(labels != IGNORE))
+                tokens, trained = tokens + len(labels), trained + int(np.count_nonzero(labels != NO_LABEL))
                 facts.append(np.stack([groups, chunk.digests, np.full(count, number, np.uint64)]))
     spill.seek(0)
     return facts, {"left_out": left_out, "shortened": shortened, "trained_share": trained / max(tokens, 1)}

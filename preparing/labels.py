@@ -6,8 +6,7 @@ from typing import NamedTuple
 from config import Options
 from formats.examples import Example
 from formats.templates import Message, Template
-
-IGNORE = -100
+from util import NO_LABEL
 
 
 class Labelled(NamedTuple):
@@ -63,7 +62,9 @@ class Labeller:
             labels = []
             if results and prompt[: len(results[-1].input_ids)] == results[-1].input_ids:
                 labels = results.pop().labels
-            labels += prompt[len(labels) :] if self.options.train_on_prompt else [IGNORE] * (len(prompt) - len(labels))
+            labels += (
+                prompt[len(labels) :] if self.options.train_on_prompt else [NO_LABEL] * (len(prompt) - len(labels))
+            )
             is_last = turn == len(example.messages) - 1
             gold = (example.answers, example.sources) if is_last else ([messages[-1]["content"]], [])
             question = (len(prompt), last_user_text(messages), *gold)
@@ -82,7 +83,7 @@ class Labeller:
         pieces = [ids[start : start + self.context_length] for start in range(0, len(ids) - 1, self.context_length - 1)]
         group = text[:1000]
         return [
-            Labelled(piece, [IGNORE, *piece[1:]] if index else piece, group, (1, "", [], []))
+            Labelled(piece, [NO_LABEL, *piece[1:]] if index else piece, group, (1, "", [], []))
             for index, piece in enumerate(pieces)
         ]
 
@@ -93,12 +94,12 @@ class Labeller:
             ids[: self.context_length],
             (ids if self.options.train_on_prompt else labels)[: self.context_length],
         )
-        starts = [at for at in range(1, len(ids)) if labels[at] != IGNORE and (at == 1 or labels[at - 1] == IGNORE)]
+        starts = [at for at in range(1, len(ids)) if labels[at] != NO_LABEL and (at == 1 or labels[at - 1] == NO_LABEL)]
         if not starts or (is_long and not self.options.truncate):
             return self.leave_out("too long" if is_long else "no answer to train on")
         self.shortened["cut"] += is_long
         decode, start = self.template.tokenizer.decode, starts[-1]
-        answer = decode([token for token in labels[start:] if token not in (IGNORE, *self.template.stop_ids)])
+        answer = decode([token for token in labels[start:] if token not in (NO_LABEL, *self.template.stop_ids)])
         prompt = decode(ids[:start])
         return [Labelled(ids, labels, prompt, (start, prompt, [answer], []))]
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from candidates import answer_trie, rank, read_candidates, source_trie
 from config import Options
 from device import Device
 from formats.templates import Template
@@ -15,6 +14,7 @@ from generate import answer_batch, context_of, in_batches, rows_that_fit
 from loss import Abandoned
 from model import GPT
 from prepared import Question
+from scoring.candidates import answer_trie, rank, read_candidates, source_trie
 
 
 class Prediction(NamedTuple):

@@ -1,0 +1,1 @@
+"""What score.py and validation measure, beyond the loss."""

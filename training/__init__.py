@@ -1,0 +1,1 @@
+"""What surrounds the loop in finetune.py: setting a run up, watching it and stopping it."""
