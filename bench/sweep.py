@@ -18,7 +18,7 @@ import pandas as pd
 ROOT = Path(__file__).resolve().parent.parent
 SOURCE, FOLDER = sys.argv[1], Path(sys.argv[2])
 MODELS = ("gpt2", "HuggingFaceTB/SmolLM2-135M")
-RATES = {"": ("1e-4", "3e-4", "1e-3"), "--use_peft": ("3e-4", "1e-3", "3e-3")}
+RATES = {"": ("3e-5", "1e-4", "3e-4"), "--use_peft": ("3e-4", "1e-3", "3e-3")}
 SHAPES = ("--schedule constant", "--schedule cosine", "--warmup_steps 6")  # tried on GPT-2, at the middle rate
 LINEAR = "--num_epochs 1 --eval_interval 0 --schedule linear --warmup_steps 1"
 
