@@ -66,7 +66,7 @@ def save(
 
     def write_whole_tensors() -> None:
         for kind in ("weight", "mean", "square"):  # a file each, so that the host holds a third at a time
-            tensors = {name: tensor.cpu() for name, tensor in optimizer.state.items() if name.startswith(kind)}
+            tensors = {name: tensor.detach().cpu() for name, tensor in optimizer.state.items() if name.startswith(kind)}
             write_safetensors(draft / f"{kind}s.safetensors", tensors)
 
     def finish() -> None:
@@ -100,6 +100,7 @@ def write_shards(folder: Path, state: dict[str, Tensor], device: Device) -> None
         raise UserError(str(next(iter(error.failures.values()))[0])) from error
 
 
+@torch.no_grad()
 def read_tensors(folder: Path, state: dict[str, Tensor]) -> None:
     """Fills `state` in place. Shards are cut anew, so the ranks that read need not be those that wrote."""
     if read_state(folder)["sharded"] or any(hasattr(tensor, "to_local") for tensor in state.values()):
@@ -157,7 +158,7 @@ def load(folder: Path, optimizer: AdamW, device: Device) -> Progress:
         read_tensors(folder, optimizer.state)
     else:
         device.on_main(lambda: read_tensors(folder, optimizer.state))
-        device.copy_from_main(list(optimizer.state.values()))
+        device.copy_from_main([tensor.detach() for tensor in optimizer.state.values()])
     optimizer.weights_changed()
     return Progress(**device.on_main(lambda: read_state(folder)["progress"]))
 

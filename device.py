@@ -105,10 +105,15 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 class Device:
     def __init__(self, options: Options) -> None:
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # batches differ in size
         self.where = choose_device(options.device)
         kind = self.where.type
         self.module = getattr(torch, kind)  # torch.cuda and its like
+        if kind == "cuda":
+            if "PYTORCH_ALLOC_CONF" not in os.environ:  # batches differ in size, which would fragment fixed segments
+                os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+            torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans afresh for each new length
+        if kind in ("cuda", "qaic"):
+            self.module.set_device(self.where.index)
         self.dtype = choose_dtype(options.dtype, kind)
         self.rank, self.world_size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
         self.local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
@@ -127,10 +132,6 @@ class Device:
         )
         if options.compile == "true" and not self.is_tuned:
             raise UserError(f"{kind} cannot compile; drop --compile")
-        if kind in ("cuda", "qaic"):
-            self.module.set_device(self.where.index)
-        if kind == "cuda":
-            torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans afresh for each new length
         if self.world_size > 1:
             self.join_ranks()
 

@@ -15,7 +15,7 @@ EPSILON = 1e-8
 
 @dataclass
 class Group:
-    """Parameters that share a weight decay. Under FSDP the tensors are this rank's slices."""
+    """Parameters that share a weight decay. Under FSDP, gradients and moments are this rank's slices."""
 
     decay: float
     weights: list[Tensor]
@@ -39,8 +39,8 @@ class AdamW:
         for name in names:
             weight = self.parameters[name]
             weight.grad, mean, square = (torch.zeros_like(weight) for _ in range(3))
-            self.state |= {f"weight.{name}": weight.detach(), f"mean.{name}": mean, f"square.{name}": square}
-            group.weights.append(local(weight))
+            self.state |= {f"weight.{name}": weight, f"mean.{name}": mean, f"square.{name}": square}
+            group.weights.append(weight)  # not its slice, which FSDP may move
             group.gradients.append(local(weight.grad))
             group.means.append(local(mean))
             group.squares.append(local(square))
@@ -64,7 +64,14 @@ class AdamW:
             where = self.device.where if self.device.is_tuned else "cpu"
             steps_before = list(torch.full((len(group.weights),), count - 1.0, device=where))
             adamw(
-                *(group.weights, group.gradients, group.means, group.squares, [], steps_before),
+                *(
+                    [local(weight) for weight in group.weights],
+                    group.gradients,
+                    group.means,
+                    group.squares,
+                    [],
+                    steps_before,
+                ),
                 fused=self.device.is_tuned,
                 beta1=self.betas[0],
                 beta2=self.betas[1],

@@ -55,6 +55,7 @@ def test_memory_settings_do_not_change_the_result(flags):
     [
         (2, "gpt2", "--layout padded"),
         (4, "gpt2", "--micro_batch_tokens 150"),
+        (3, "gpt2", "--parallel fsdp"),  # slices of unequal size
         *((2, architecture, "--parallel fsdp --micro_batch_tokens 150") for architecture in ARCHITECTURES),
     ],
 )

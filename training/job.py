@@ -16,7 +16,7 @@ import lora
 from checkpoint import Progress
 from config import Options
 from data import Layout
-from device import Device, reuse_freed_memory, whole
+from device import Device, local, reuse_freed_memory, whole
 from formats.architectures import tensor_shapes
 from formats.export import write_description, write_model, write_state_dict
 from formats.templates import Template
@@ -152,7 +152,7 @@ def load_job(options: Options, recipe: Recipe, device: Device, folder: Path, dat
 
 def current_weights(job: Job) -> Weights:
     """The model as it is now. Under FSDP, reading a trained tensor takes all ranks."""
-    finite = all(bool(weight.isfinite().all()) for group in job.optimizer.groups for weight in group.weights)
+    finite = all(bool(local(weight).isfinite().all()) for group in job.optimizer.groups for weight in group.weights)
     if job.device.any(not finite):
         raise UserError("the weights are no longer finite, so they are not saved; lower --learning_rate")
     if job.start.adapter:
