@@ -225,6 +225,8 @@ def parse(command: str, arguments: list[str], description: str | None = None) ->
         seconds_in(options.max_time)
     if options.enable_ddp and options.parallel != "ddp":
         raise UserError("--enable_ddp means --parallel ddp; drop it to use fsdp")
+    if not options.use_peft and any(name.startswith("lora_") for name in vars(flags)):
+        raise UserError("the lora_ options do nothing without LoRA; add --use_peft")
     return options
 
 

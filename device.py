@@ -6,6 +6,8 @@ import importlib.util
 import os
 import platform
 import re
+import shutil
+import sysconfig
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -75,6 +77,18 @@ def choose_dtype(asked: str, kind: str) -> torch.dtype:
     return torch.float16 if kind == "qaic" else torch.float32
 
 
+def runs_triton() -> bool:
+    """Our kernels need a recent NVIDIA card, and Triton needs a C compiler and Python's headers."""
+    return (
+        torch.version.hip is None
+        and torch.cuda.get_device_capability() >= (8, 0)
+        and os.name == "posix"
+        and importlib.util.find_spec("triton") is not None
+        and any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+        and Path(sysconfig.get_path("include"), "Python.h").exists()
+    )
+
+
 def reuse_freed_memory() -> None:
     """glibc gives big buffers back to the kernel, and each update would then pay for their page faults again."""
     if platform.libc_ver()[0] == "glibc":
@@ -121,14 +135,10 @@ class Device:
         self.packed = options.layout == "packed" or (options.layout == "auto" and kind != "qaic")
         self.is_host = kind == "cpu"
         self.is_tuned = kind in ("cpu", "cuda")  # the others run the plain code alone
-        self.has_graphs = kind == "cuda"
+        # Graphs beside NCCL on several GPUs are untried, so there they wait to be asked for.
+        self.has_graphs = kind == "cuda" and (self.world_size == 1 or options.compile == "true")
         self.has_kernels = (
-            kind == "cuda"
-            and self.dtype != torch.float32
-            and torch.version.hip is None
-            and os.name == "posix"
-            and torch.cuda.get_device_capability(self.where) >= (8, 0)
-            and importlib.util.find_spec("triton") is not None
+            kind == "cuda" and self.dtype != torch.float32 and options.compile != "false" and runs_triton()
         )
         if options.compile == "true" and not self.is_tuned:
             raise UserError(f"{kind} cannot compile; drop --compile")
@@ -169,7 +179,8 @@ class Device:
 
     def send(self, tensor: Tensor) -> Tensor:
         """On CUDA the copy is queued. torch does not reuse a pinned buffer until its copy is done."""
-        return tensor.pin_memory().to(self.where, non_blocking=True) if self.has_graphs else tensor.to(self.where)
+        is_cuda = self.where.type == "cuda"
+        return (tensor.pin_memory() if is_cuda else tensor).to(self.where, non_blocking=is_cuda)
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
@@ -179,7 +190,8 @@ class Device:
     def free_memory(self) -> int:
         """Bytes that this rank may still take."""
         if hasattr(self.module, "mem_get_info"):
-            self.module.empty_cache()
+            if self.where.type == "cuda":
+                torch.cuda.empty_cache()
             return self.module.mem_get_info()[0]
         free = psutil.virtual_memory().available
         limit = Path("/sys/fs/cgroup/memory.max")  # a container's share of the host

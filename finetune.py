@@ -15,7 +15,7 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -155,18 +155,19 @@ def every(interval: int, step: int) -> bool:
 
 def checkpoint_is_due(job: Job) -> bool:
     options, progress = job.options, job.progress
-    if progress.step == job.saved_step or progress.skipped_in_a_row:
-        return False
     is_best = progress.val_loss is not None and progress.best["step"] == progress.step
+    if progress.step == job.saved_step:
+        return False
     if is_best and options.patience:
         return True
-    if progress.step > 0 and every(options.save_interval, progress.step):
-        return True
-    if not 0 < progress.step < job.recipe.max_steps:
+    if progress.step == 0 or progress.skipped_in_a_row:
         return False
-    # A large model saves less often, to keep the cost under 2%. A new best is worth saving somewhat early.
-    wait = max(SECONDS_BETWEEN_CHECKPOINTS / (2 if is_best else 1), 60 * job.save_seconds)
-    return (is_best and options.save_interval > 0) or time.monotonic() - job.saved_at > wait
+    if every(options.save_interval, progress.step):
+        return True
+    waited = time.monotonic() - job.saved_at
+    is_cheap = waited > 60 * job.save_seconds  # under 2% of the run
+    is_wanted = is_best or waited > SECONDS_BETWEEN_CHECKPOINTS
+    return progress.step < job.recipe.max_steps and is_wanted and (is_cheap or options.save_interval > 0)
 
 
 def is_out_of_patience(job: Job) -> bool:
@@ -174,16 +175,28 @@ def is_out_of_patience(job: Job) -> bool:
     return patience is not None and progress.best not in progress.validations[-patience:]
 
 
+def go_back_to_the_best(job: Job) -> dict[str, Any]:
+    """Returns the validation of the weights that the model then has."""
+    for row in sorted(job.progress.validations, key=lambda row: row["val_loss"]):
+        path = checkpoint.path_of(job.folder, row["step"])
+        if row["step"] == job.progress.step:
+            break
+        if job.device.on_main(partial(checkpoint.is_whole, path)):
+            checkpoint.load(path, job.optimizer, job.device)
+            break
+        job.report.note(f"Step {row['step']} validated better, but its checkpoint is damaged or gone.")
+    job.report.note(f"The model to keep is that of step {row['step']}.")
+    return row
+
+
 def finish(job: Job) -> dict[str, Any]:
     progress = job.progress
     after = progress.validations[-1] if progress.validations else {}
-    if job.options.patience and after != progress.best:
-        after = progress.best
-        job.report.note(f"Validation was best at step {after['step']}, so that is the model to keep.")
-        checkpoint.load(checkpoint.path_of(job.folder, after["step"]), job.optimizer, job.device)
+    if job.options.patience:
+        after = go_back_to_the_best(job)
     job.run_batch.release()
+    answers = zip(*sample_answers(job), progress.answers_before or [], strict=False)  # refuses a broken model
     save_model(job)
-    answers = zip(*sample_answers(job), progress.answers_before or [], strict=False)
     return {
         "steps": progress.step,
         "before": progress.validations[0] if progress.validations else {},

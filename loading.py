@@ -28,6 +28,8 @@ def open_pretrained(init: str, options: Options) -> tuple[Weights, Tokenizer]:
                 f"n_layer, n_embd and block_size size a new model, and {init} has its own; use --init scratch"
             )
         weights = open_weights(init, options)
+        if options.n_head not in (None, weights.config.n_head):
+            raise UserError(f"{init} has {weights.config.n_head} heads; drop --n_head")
         tokenizer = load_tokenizer(options.tokenizer or weights.tokenizer, options.add_tokens)
     if tokenizer.vocab_size - len(tokenizer.added_ids) > weights.config.vocab_size:
         raise UserError(

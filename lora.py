@@ -70,7 +70,8 @@ def new_adapter(weights: Weights, options: Options) -> Adapter:
             out, width = linear[part]
             uniform = torch.rand(rank, width, generator=generator_for(part, options.seed))
             tensors |= {part + A: (2 * uniform - 1) / width**0.5, part + B: torch.zeros(out, rank)}
-    return Adapter(weights.source, rank, options.lora_alpha, [], tensors, n_head=config.n_head)
+    trained_on = {weights.source: weights.fingerprint}
+    return Adapter(weights.source, rank, options.lora_alpha, [], tensors, n_head=config.n_head, trained_on=trained_on)
 
 
 def with_trained_rows(adapter: Adapter, weights: Weights, token_ids: list[int]) -> Adapter:

@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from config import Options
 from formats.sources import DATA_FOLDER, Source, find_source, is_prepared, last_alpaca, named_set
-from formats.templates import Template, load_template
+from formats.templates import Template, load_template, template_for_instructions
 from formats.tokenizer import Tokenizer
 from preparing.writer import (
     DEFAULT_VAL_SIZE,
@@ -90,7 +90,7 @@ def join(splits: list[Split]) -> Split:
 
 def read_meta(folder: Path) -> dict[str, Any]:
     meta = read_json(folder / "meta.json")
-    if not isinstance(meta, dict) or not isinstance(meta.get("format_version"), int):
+    if not isinstance(meta.get("format_version"), int):
         raise UserError(f"{folder} was not written by prepare_alpaca.py; give a prepared folder or a file of examples")
     if meta["format_version"] > FORMAT_VERSION:
         raise UserError(
@@ -204,7 +204,7 @@ def prepared_alpaca(options: Options, tokenizer: Tokenizer, context_length: int)
     data = read_folder(DATA_FOLDER / "alpaca", "alpaca")
     meta = data.meta
     if meta["template_option"] is None and options.template is None:  # then it is the model's to say
-        options = replace(options, template=load_template(tokenizer, None).name)
+        options = replace(options, template=template_for_instructions(tokenizer))
     suits = (
         not difference(meta, options, tokenizer)
         and (options.val_size or 0) <= len(data.val)

@@ -1,5 +1,6 @@
 """The few helpers that several files share. Imports nothing heavy."""
 
+import errno
 import json
 import os
 import shlex
@@ -24,7 +25,8 @@ def short_errors() -> Iterator[None]:
     try:
         yield
     except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
+        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        sys.exit(f"error: {error}" + "; free some disk space and repeat the command" * is_full)
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -65,7 +67,9 @@ def strip_state_prefix(state: Mapping[str, T]) -> dict[str, T]:
 def read_json(path: Path | None) -> dict[str, Any]:
     """An optional file that is absent holds nothing."""
     try:
-        return json.loads(path.read_bytes()) if path else {}
+        if isinstance(content := json.loads(path.read_bytes()) if path else {}, dict):
+            return content
+        raise ValueError("it must be one object")
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}); restore or correct it") from error
 

@@ -35,8 +35,9 @@ class ReplayedPass(Pass):
         tokens, labels = batch.tokens.size, len(batch.rows)
         fitting = [graph for graph in self.graphs if graph.tokens >= tokens and graph.labels >= labels]
         best = min(fitting, key=lambda graph: graph[:2], default=None)
-        if best is None or best.tokens > SLACK * tokens + 128 or best.labels > SLACK * labels + 512:
-            best = self.capture(batch.filled(round_up(tokens, 128), round_up(labels + tokens // 32, 128)))
+        roomy = round_up(labels + tokens // 32, 128)  # batches of one size differ in their labels
+        if best is None or best.tokens > SLACK * tokens + 128 or best.labels > SLACK * roomy + 256:
+            best = self.capture(batch.filled(round_up(tokens, 128), roomy))
         best.inputs.copy_(flatten(batch.filled(best.tokens, best.labels)).pin_memory(), non_blocking=True)
         best.scale.fill_(scale)
         best.graph.replay()

@@ -12,9 +12,11 @@ OFTEN_ABSENT = ("chat_template.jinja", "generation_config.json", "special_tokens
 
 def model_folder(folder: Path) -> Path:
     """A run folder stands for its finished model, or else for its newest checkpoint."""
-    if (folder / "model" / "config.json").exists() and not any(folder.glob("*.safetensors")):
-        return folder / "model"
-    return max(folder.glob("checkpoints/step-*"), default=folder)
+    newest = max(folder.glob("checkpoints/step-*"), default=None)
+    if newest and not (folder / "summary.json").exists():  # an earlier pause may have left an older model/
+        return newest
+    is_run = (folder / "model" / "config.json").exists() and not any(folder.glob("*.safetensors"))
+    return folder / "model" if is_run else folder
 
 
 def newest_run() -> str:

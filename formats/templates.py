@@ -187,6 +187,12 @@ class Template:
             (folder / name).write_text(text, encoding="utf-8")
 
 
+def template_for_instructions(tokenizer: Tokenizer) -> str:
+    """The model's own, unless it was last trained on documents or completions: `plain` would mark no turns."""
+    own = load_template(tokenizer, None).name
+    return "alpaca" if own == "plain" else own
+
+
 def load_template(tokenizer: Tokenizer, name: str | None) -> Template:
     """`name` is alpaca, plain, chat or a Jinja file. None is the tokenizer's own template, else alpaca."""
     own = tokenizer.chat_template

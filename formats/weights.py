@@ -46,7 +46,7 @@ def open_weights(name: str, options: Options) -> Weights:
         raise UserError(f"the run {name} has saved no model or checkpoint yet")
     if (path / "state.json").exists():
         return open_own_checkpoint(path)
-    return open_hugging_face(name, read_json(config_file))
+    return open_hugging_face(name, config_file)
 
 
 def check_names(source: object, expected: set[str], stored: Stored) -> None:
@@ -82,7 +82,8 @@ def full_name(name: str) -> str:
     return str(model_folder(Path(name)).resolve()) if Path(name).exists() else name
 
 
-def open_hugging_face(name: str, hf_config: dict[str, Any]) -> Weights:
+def open_hugging_face(name: str, config_file: Path) -> Weights:
+    hf_config = read_json(config_file)
     try:
         config = architectures.read_config(hf_config)
     except KeyError as error:
@@ -102,7 +103,8 @@ def open_hugging_face(name: str, hf_config: dict[str, Any]) -> Weights:
     config.tied_head = config.tied_head and not has_own_head(stored, their_names(TABLES[0])[0])
     check_names(name, {theirs for ours in architectures.tensor_shapes(config) for theirs in their_names(ours)}, stored)
     has_tokenizer = config.rope_theta or find_file(name, "tokenizer.json") or find_file(name, "vocab.json")
-    return Weights(config, read, full_name(name), fingerprint(files), name if has_tokenizer else "gpt2", hf_config)
+    tokenizer = name if has_tokenizer else "gpt2"
+    return Weights(config, read, full_name(name), fingerprint([config_file, *files]), tokenizer, hf_config)
 
 
 def open_checkpoint_file(path: Path, n_head: int | None) -> Weights:
@@ -156,10 +158,14 @@ def open_adapter(name: str, config_file: Path, options: Options) -> Weights:
     if not (file := find_file(name, "adapter_model.safetensors")):
         raise UserError(f"{name} lacks adapter_model.safetensors; copy or download it again")
     adapter = read_adapter(config_file, file)
+    if adapter.base == "scratch":
+        raise UserError(f"the adapter {name} is of a random model that was not stored; give its run's model/")
     try:
         base = open_weights(adapter.base, replace(options, n_head=options.n_head or adapter.n_head))
     except UserError as error:
         raise UserError(f"cannot open {adapter.base}, the base of the adapter {name}: {error}") from error
+    if adapter.trained_on.get(base.source, base.fingerprint) != base.fingerprint:
+        raise UserError(f"{adapter.base} has changed since the adapter {name} was trained on it; give its run's model/")
     base = with_new_tokens(base, [token for token in adapter.token_ids if token >= base.config.vocab_size])
     if adapter.rope_scale:
         base = with_rope_scale(base, adapter.rope_scale)

@@ -21,7 +21,7 @@ from config import Options
 from formats.custom import custom_rows
 from formats.examples import find_shape, rows_in, to_example
 from formats.sources import Source
-from formats.templates import Template, load_template
+from formats.templates import Template, load_template, template_for_instructions
 from formats.tokenizer import Tokenizer
 from preparing.all_cores import on_all_cores
 from preparing.labels import Labelled, Labeller
@@ -117,7 +117,7 @@ def template_for(source: Source, options: Options, tokenizer: Tokenizer) -> Temp
             say(f"{source.name}: not using the columns {', '.join(unused)}")
         if first.is_completion or (first.document is not None and not tokenizer.chat_template):
             return load_template(tokenizer, options.template or "plain")
-    return load_template(tokenizer, options.template)
+    return load_template(tokenizer, options.template or template_for_instructions(tokenizer))
 
 
 def hold_out(groups: np.ndarray, val_size: int | None) -> np.ndarray:

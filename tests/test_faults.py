@@ -67,9 +67,11 @@ def test_a_float16_overflow_is_done_again_at_a_lower_scale(monkeypatch):
     assert logged(train("--dtype float16")) == pytest.approx(logged(clean), rel=1e-3)
 
 
-@pytest.mark.parametrize("flags", ["--learning_rate 1e30", "--learning_rate 1e39 --max_steps 1 --val_size 0"])
+@pytest.mark.parametrize(
+    "flags", ["--learning_rate 1e30", *(f"--learning_rate {rate} --max_steps 1 --val_size 0" for rate in (1e30, 1e39))]
+)
 def test_a_run_that_diverges_saves_no_model(flags):
-    with pytest.raises(UserError, match="finite.*learning_rate"):
+    with pytest.raises(UserError, match="finite"):
         train(flags)
     assert not Path("run/model").exists()
 
@@ -166,6 +168,8 @@ def test_the_bundled_configs_parse_from_any_folder(file):
         ("--device qaic:0", "torch_qaic"),
         ("--context_length 513", "512 positions"),
         ("--context_length 8", "no usable example"),
+        ("--lora_rank 4", "add --use_peft"),
+        ("--n_head 4", "has 2 heads"),
         ("--n_layer 3", "--init scratch"),
         ("--rope_scale 2", "rotary"),
         ("--patience 2 --val_size 0", "validate on"),

@@ -125,3 +125,12 @@ def test_an_unknown_target_lists_the_layers():
     make_rows()
     with pytest.raises(UserError, match="no layer q_proj; it has c_attn, c_fc, c_proj"):
         train("--use_peft --lora_targets q_proj")
+
+
+def test_an_adapter_refuses_a_base_that_has_changed():
+    make_model()
+    make_rows()
+    run = train("--use_peft")
+    make_model(initializer_range=0.2)
+    with pytest.raises(UserError, match="has changed since"):
+        load(run / "adapter")

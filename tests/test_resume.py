@@ -1,5 +1,6 @@
 """Stopping, killing and resuming. KILLS=100 makes the random test a long one."""
 
+import itertools
 import json
 import os
 import random
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -80,7 +82,7 @@ def has_trained(run="run"):
 )
 def test_a_resume_in_the_second_epoch_is_exact(flags, monkeypatch):
     stop_at(4, f"{RUN} {flags}", monkeypatch)  # a validation is due there, and is abandoned
-    assert checkpoints() == [4] and len(logged("run", "val_loss")) == 2 and not Path("run/model").exists()
+    assert checkpoints()[-1] == 4 and len(logged("run", "val_loss")) == 2 and not Path("run/model").exists()
     assert_identical(train(f"{RUN} {flags}"), train(f"{RUN} {flags}", "unbroken"))
 
 
@@ -93,7 +95,7 @@ def test_kills_at_random_moments_change_nothing():
 
         def is_saving(since=launched):
             events = [path.name.split(".")[3] for path in Path("run").glob("tensorboard/events*")]
-            return any(int(made) >= int(since) for made in events) and any(Path("run").glob("checkpoints/.*.partial"))
+            return any(int(made) > since for made in events) and any(Path("run").glob("checkpoints/.*.partial"))
 
         if kill % 10 == 9:
             time.sleep(draw.uniform(0, 2))  # while it starts up
@@ -178,8 +180,32 @@ def test_the_newest_and_the_best_checkpoints_are_kept():
 
 def test_the_clock_saves_checkpoints(monkeypatch):
     assert checkpoints(train(out="short")) == []
-    monkeypatch.setattr(finetune, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    assert checkpoints(train())[0] == 1
+    minutes = itertools.count(time.monotonic(), 60)  # each look at the clock takes a minute
+    monkeypatch.setattr(finetune, "time", SimpleNamespace(monotonic=minutes.__next__, perf_counter=time.perf_counter))
+    assert checkpoints(train("--max_steps 14 --keep_checkpoints 9"))[0] in (11, 12)
+
+
+def test_a_run_stands_for_its_newest_work_not_for_an_earlier_pause(monkeypatch):
+    train(f"{RUN} --max_time 0s")
+    stop_at(5, RUN, monkeypatch)
+    by_run, by_checkpoint = train("--init run", "a"), train("--init run/checkpoints/step-00000005", "b")
+    assert logged(by_run) == logged(by_checkpoint)
+
+
+def test_patience_never_keeps_a_damaged_best(monkeypatch, capsys):
+    flags = "--learning_rate 0.03 --eval_interval 2 --max_steps 200 --patience 2"
+    unbroken = train(flags, "unbroken")
+    best, last = json.loads((unbroken / "summary.json").read_text())["after"]["step"], len(logged(unbroken))
+    stop_at(last - 1, flags, monkeypatch)
+    Path(f"run/checkpoints/step-{best:08d}/generation_config.json").write_text("{}")
+    assert json.loads((train(flags) / "summary.json").read_text())["after"]["step"] != best
+    assert f"Step {best} validated better, but its checkpoint is damaged" in capsys.readouterr().err
+
+
+def test_fsdp_does_not_hang_when_the_model_cannot_be_written():
+    Path("run").mkdir()
+    Path("run/.model.partial").touch()
+    assert "error: [Errno 17] File exists" in launch("--parallel fsdp", ranks=2, check=False).stderr
 
 
 def test_a_resume_keeps_its_micro_batch_size(monkeypatch):

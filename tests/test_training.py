@@ -185,3 +185,11 @@ def test_a_run_reports_its_figures_everywhere(capsys):
     assert (
         f"{round(logged(run, 'val_loss')[-1], 4)} after" in printed and "Before:" in printed and "--init run" in printed
     )
+
+
+def test_instructions_after_documents_get_a_template_with_turns():
+    make_model()
+    make_rows()
+    Path("books.jsonl").write_text("".join(json.dumps({"text": f"the sky {n}"}) + "\n" for n in range(9)))
+    train("--dataset books.jsonl", "first")
+    assert "### Response:" in (train("--init first") / "model/chat_template.jinja").read_text()

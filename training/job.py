@@ -48,8 +48,8 @@ class Job:
     progress: Progress
     report: Report
     saved_step: int  # of the newest checkpoint; -1 without one
+    save_seconds: float  # what the last save took
     saved_at: float = field(default_factory=time.monotonic)
-    save_seconds: float = 0.0
 
     @property
     def cure_for_overflow(self) -> str:
@@ -79,7 +79,8 @@ def open_job(options: Options, device: Device) -> Iterator[Job | None]:
         inputs: list[Any] = []  # read on every rank, and not sent between them
         device.together(lambda: inputs.extend(open_inputs(options)))
         weights, data = inputs
-        recipe = make_recipe(options, len(data.train), sum(map(len, data.val.values())))
+        val_size = sum(map(len, data.val.values()))
+        recipe = make_recipe(options, len(data.train), val_size)
         fingerprints = {"model": weights.fingerprint, "training data": data.train.fingerprint}
         fingerprints["validation data"] = " ".join(split.fingerprint for split in data.val.values())
         if any(theirs != fingerprints for theirs in device.gather(fingerprints)):
@@ -88,6 +89,8 @@ def open_job(options: Options, device: Device) -> Iterator[Job | None]:
         folder = Path(options.output_dir)
         resolved = replace(
             recipe.applied_to(options),
+            **{size: getattr(weights.config, size) for size in ("n_layer", "n_embd", "n_head", "block_size")},
+            val_size=val_size,
             context_length=options.context_length or weights.config.block_size,
             tokenizer=options.tokenizer or weights.tokenizer,
             template=options.template or data.template.name,
@@ -145,9 +148,12 @@ def load_job(options: Options, recipe: Recipe, device: Device, folder: Path, dat
         f"{device.world_size} x {device.describe()}, {str(device.dtype).removeprefix('torch.')}, "
         f"{'packed' if layout.packed else 'padded'} micro-batches of up to {layout.budget:,} tokens."
     )
+    found = {"compile": str(compiled).lower(), "micro_batch_tokens": layout.budget}
+    device.on_main(lambda: run_folder.add_to_config(folder, **found))
+    save_seconds = 12 * trained / 400e6  # until one is timed: 12 bytes a parameter, on a modest disk
     report = Report(folder, progress.step, recipe.max_steps, progress.metrics_bytes)
     parts = (model, optimizer, fast.make_pass(model, device, compiled), layout, progress, report)
-    return Job(options, recipe, device, folder, data, weights, *parts, saved_step=progress.step if newest else -1)
+    return Job(options, recipe, device, folder, data, weights, *parts, progress.step if newest else -1, save_seconds)
 
 
 def current_weights(job: Job) -> Weights:
@@ -174,10 +180,15 @@ def save_checkpoint(job: Job) -> None:
 
 def save_model(job: Job) -> None:
     weights, template = current_weights(job), job.data.template
+    unread = list(tensor_shapes(weights.config)) if job.device.sharded else []
+
+    def read(name: str) -> torch.Tensor:
+        del unread[:1]
+        return weights.read(name)
 
     def write() -> None:
         with atomic_folder(job.folder / "model") as draft:
-            write_model(draft, merged(weights), template)
+            write_model(draft, merged(replace(weights, read=read)), template)
         if weights.adapter:
             with atomic_folder(job.folder / "adapter") as draft:
                 write_description(draft, weights, template)
@@ -185,10 +196,15 @@ def save_model(job: Job) -> None:
             saved = replace(weights, read=open_weights(str(job.folder / "model"), job.options).read)
             write_state_dict(job.folder / "model_finetune.pth", saved, weights.file_layout)
 
-    if job.device.sharded and job.device.rank != 0:
-        for name in tensor_shapes(weights.config):  # lends rank 0 this rank's slices, in the order that it asks
-            weights.read(name)
-    job.device.on_main(write)
+    def write_or_help() -> None:
+        try:
+            if job.device.rank == 0:
+                write()
+        finally:  # under FSDP every rank must read every tensor, in order, even if rank 0 has failed
+            while unread:
+                read(unread[0])
+
+    job.device.together(write_or_help)
 
 
 def mark_finished(job: Job, summary: dict[str, Any]) -> None:

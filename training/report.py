@@ -5,10 +5,14 @@ import os
 import shutil
 import sys
 import textwrap
+import time
 from pathlib import Path
 from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard.summary import text
 from tqdm import tqdm
 
 from util import is_main_rank
@@ -26,17 +30,25 @@ class Report:
         self.file = (folder / "metrics.jsonl").open("ab", buffering=0)
         self.file.truncate(min(metrics_bytes, self.file.tell()))
         shutil.rmtree(folder / "tensorboard", ignore_errors=True)
-        self.board = SummaryWriter(folder / "tensorboard", max_queue=1000, flush_secs=10)
-        self.board.add_text("options", textwrap.indent((folder / "config.json").read_text(), "    "))
+        (folder / "tensorboard").mkdir()
+        # Not SummaryWriter, whose thread would compete with the loop and hide a full disk from it.
+        self.board = RecordWriter((folder / "tensorboard" / f"events.out.tfevents.{time.time():.0f}").open("wb", 0))
+        self.board.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        self.draw_text("options", (folder / "config.json").read_text(), 0)
         for row in read_metrics(folder):
             self.draw(row)
         interval = 0.5 if sys.stderr.isatty() else 10
         self.bar = tqdm(total=steps, initial=step, unit="update", mininterval=interval, dynamic_ncols=True)
 
     def draw(self, row: dict[str, Any]) -> None:
-        for name, value in row.items():
-            if name != "step" and value is not None:
-                self.board.add_scalar(name, value, row["step"])
+        values = [Summary.Value(tag=k, simple_value=v) for k, v in row.items() if k != "step" and v is not None]
+        self.add_event(Summary(value=values), row["step"])
+
+    def draw_text(self, name: str, content: str, step: int) -> None:
+        self.add_event(text(name, textwrap.indent(content, "    ")), step)  # indented, Markdown shows it as it is
+
+    def add_event(self, summary: Any, step: int) -> None:
+        self.board.write(Event(wall_time=time.time(), step=step, summary=summary).SerializeToString())
 
     def write(self, row: dict[str, Any]) -> None:
         self.file.write(json.dumps(row).encode() + b"\n")
@@ -61,7 +73,7 @@ class Report:
     def answers(self, step: int, prompts: list[str], answers: list[str]) -> None:
         if self.active and prompts:
             pairs = "\n\n".join(f"> {prompt}\n{answer}" for prompt, answer in zip(prompts, answers, strict=True))
-            self.board.add_text("answers", textwrap.indent(pairs, "    "), step)  # indented, Markdown shows it as it is
+            self.draw_text("answers", pairs, step)
 
     def note(self, message: str) -> None:
         if self.active:
@@ -104,8 +116,8 @@ def plot_losses(folder: Path) -> None:
 
 
 def print_summary(summary: dict[str, Any]) -> None:
-    def shown(text: str) -> str:
-        return repr(text[:300] + "..." * (len(text) > 300))
+    def shown(words: str) -> str:
+        return repr(words[:300] + "..." * (len(words) > 300))
 
     for example in summary["answers"]:
         print(f"\nPrompt: {shown(example['prompt'])}")

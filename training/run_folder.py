@@ -84,6 +84,10 @@ def describe(options: Options, fingerprints: dict[str, str], device: Device) -> 
     return json.loads(json.dumps(described))  # as it will read back
 
 
+def add_to_config(folder: Path, **resolved: Any) -> None:
+    write_atomically(folder / "config.json", json.dumps(read_json(folder / "config.json") | resolved, indent=2) + "\n")
+
+
 def start_or_match(folder: Path, now: dict[str, Any]) -> None:
     """Writes config.json for a new run. For an old one, refuses whatever would change its result."""
     path = folder / "config.json"
@@ -108,5 +112,5 @@ def start_or_match(folder: Path, now: dict[str, Any]) -> None:
     if differences:
         raise UserError(
             f"{folder} holds another run: {'; '.join(differences + changes(EXPLAIN))}. "
-            "Repeat its command to resume it, or choose another --output_dir"
+            "Repeat its command to resume it, choose another --output_dir, or delete it"
         )
