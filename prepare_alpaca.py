@@ -9,7 +9,6 @@ import config
 if __name__ == "__main__":
     options = config.from_command_line("prepare", __doc__)
 
-import shlex
 import sys
 from itertools import groupby
 from pathlib import Path
@@ -20,7 +19,7 @@ from formats.sources import DATA_FOLDER, Source, find_source, is_prepared
 from formats.tokenizer import Tokenizer, load_tokenizer
 from prepared import Prepared, lock_on, read_folder, read_meta, summary
 from preparing.writer import template_for, write_folder
-from util import NO_LABEL, UserError, short_errors
+from util import NO_LABEL, UserError, command_line, short_errors
 
 
 def histogram(lengths: np.ndarray) -> str:
@@ -83,14 +82,14 @@ def main(options: config.Options) -> None:
     with lock_on(folder):
         write_folder(folder, source, template, options, options.context_length or tokenizer.context_length)
         report(read_folder(folder, source.name), tokenizer)
-    command = ["python", "finetune.py", "--dataset", shown]
+    command = ["--dataset", shown]
     for name, values in (
         ("init", [options.init]),
         ("tokenizer", [options.tokenizer]),
         ("add_tokens", options.add_tokens),
     ):
         command += [f"--{name}", *map(str, values)] if any(values) else []
-    print(f"Wrote {shown}. To train on it: {shlex.join(command)}")
+    print(f"Wrote {shown}. To train on it: {command_line('finetune', *command)}")
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def download(repo: str, filename: str, repo_type: str = "model") -> Path | None:
     except Exception as error:  # the HTTP client's own errors share no base class with the hub's
         if filename in OFTEN_ABSENT and isinstance(hub.try_to_load_from_cache(repo, "config.json"), str):
             return None
-        cause = str(error).partition("\n")[0]
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UserError(
             f"cannot get {repo} from the hub ({cause}); check the name and network, or give a path"
         ) from error
