@@ -2,7 +2,8 @@
 
 python bench/peers.py trl+packing+compile JOB.json OUTPUT_FOLDER
 
-A peer is `loop`, `trl` or `unsloth`, with any of +packing or +padding_free, +compile and +liger.
+A peer is `loop`, `trl` or `unsloth`, with any of +packing or +padding_free, +compile, +liger and +malloc (the
+allocator settings that nanoSFT uses on a CPU). Only `loop` runs on several ranks.
 It writes marks.json: the time at which some of its updates were done.
 """
 
@@ -12,6 +13,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from resource import RUSAGE_SELF, getrusage
 from typing import Any
 
 import torch
@@ -21,6 +23,9 @@ PEER, *SETTINGS = sys.argv[1].split("+")
 JOB, OUTPUT = json.loads(Path(sys.argv[2]).read_text()), Path(sys.argv[3])
 DEVICE = JOB["device"].partition(":")[0]
 DTYPE = getattr(torch, JOB["dtype"])
+RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+if DEVICE == "cuda":
+    torch.cuda.set_device(RANK)
 
 if PEER == "unsloth":
     from torch.nn.attention import varlen
@@ -71,6 +76,17 @@ def lora_config() -> Any:
     )
 
 
+def spread_over_ranks(model: Any) -> Any:
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
+    if JOB["parallel"] == "ddp":
+        return torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    for block in [module for module in model.modules() if type(module).__name__ in model._no_split_modules]:
+        fully_shard(block)
+    return fully_shard(model)
+
+
 def usual_loop(train: pa.Table, val: pa.Table) -> tuple[int, float]:
     """Pads each batch to its longest example and takes all logits."""
     model = load_model("sdpa")
@@ -80,6 +96,9 @@ def usual_loop(train: pa.Table, val: pa.Table) -> tuple[int, float]:
         model = peft.get_peft_model(model, lora_config())
     if JOB["gradient_checkpointing"]:
         model.gradient_checkpointing_enable()
+    plain = model
+    if RANKS > 1:
+        model = spread_over_ranks(model)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, JOB["learning_rate"], fused=True)
     scaler = torch.amp.GradScaler(DEVICE, enabled=torch.float16 == DTYPE)
@@ -104,7 +123,8 @@ def usual_loop(train: pa.Table, val: pa.Table) -> tuple[int, float]:
 
     val_loss, steps = validate(), JOB["max_steps"]
     for step in range(1, steps + 1):
-        loss, count = summed_loss(train.slice((step - 1) * JOB["batch_size"], JOB["batch_size"]))
+        share = JOB["batch_size"] // RANKS
+        loss, count = summed_loss(train.slice((step - 1) * JOB["batch_size"] + RANK * share, share))
         scaler.scale(loss / count).backward()
         scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(trained, JOB["grad_clip"])
@@ -115,7 +135,8 @@ def usual_loop(train: pa.Table, val: pa.Table) -> tuple[int, float]:
         mark(step, steps)
         if step == steps or (JOB["eval_interval"] and step % JOB["eval_interval"] == 0):
             val_loss = validate()
-    model.save_pretrained(OUTPUT / "model")
+    if JOB["parallel"] == "ddp" and RANK == 0:
+        plain.save_pretrained(OUTPUT / "model")
     return steps, val_loss
 
 
@@ -192,5 +213,6 @@ def sft_trainer(train: pa.Table, val: pa.Table) -> tuple[int, float]:
 tables = [pa.ipc.open_file(JOB[name]).read_all() for name in ("train_file", "val_file")]
 steps, val_loss = (usual_loop if PEER == "loop" else sft_trainer)(*tables)
 result = {"marks": marks, "examples_an_update": len(tables[0]) / steps, "val_loss": val_loss}
-result["peak"] = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else None
-(OUTPUT / "marks.json").write_text(json.dumps(result))
+result["peak"] = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else 1024 * getrusage(RUSAGE_SELF).ru_maxrss
+if RANK == 0:
+    (OUTPUT / "marks.json").write_text(json.dumps(result))

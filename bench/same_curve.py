@@ -24,7 +24,6 @@ def losses(*flags: str) -> tuple[np.ndarray, float]:
 
 (fast, fast_end), (plain, plain_end) = losses(), losses("--layout", "padded", "--compile", "false")
 gaps = np.abs(fast / plain - 1)
-print(
-    f"{len(gaps)} updates, loss {plain[0]:.3f} to {plain[-1]:.3f}; gap {gaps.mean():.4%} on average, {gaps.max():.4%} at most"
-)
+print(f"{len(gaps)} updates, from a loss of {plain[0]:.3f} to {plain[-1]:.3f}")
+print(f"the paths differ by {gaps.mean():.4%} on average, and {gaps.max():.4%} at most")
 print(f"validation loss {fast_end:.4f} on the fast path, {plain_end:.4f} on the plain one")

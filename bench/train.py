@@ -27,6 +27,13 @@ from formats.tokenizer import load_tokenizer  # noqa: E402
 from prepared import Split, open_datasets  # noqa: E402
 from training.recipe import Recipe  # noqa: E402
 
+parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+parser.add_argument("--peers", default="loop,trl+packing", help="see bench/peers.py")
+parser.add_argument("--warm_up", type=int, default=20, help="updates left out of the speed, at least 1")
+parser.add_argument("--twice", action="store_true", help="run each again, with warm compile caches")
+parser.add_argument("--ranks", type=int, default=1, help="run under torchrun")
+ARGS, FLAGS = parser.parse_known_args()
+
 
 @dataclass
 class Timing:
@@ -37,42 +44,46 @@ class Timing:
     val_loss: float
 
 
-def run(command: list[str], caches: Path, first_sign: Path | None = None) -> tuple[float, float, float, int]:
-    """Returns when it started, when `first_sign` first held an update, when it ended, and its peak host memory."""
-    places = {"TRITON_CACHE_DIR": str(caches / "triton"), "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor")}
+def run(command: list[str], caches: Path, first_sign: Path | None = None) -> tuple[float, float, float]:
+    """Returns when it started, when `first_sign` first held an update, and when it ended."""
+    settings = {"TRITON_CACHE_DIR": str(caches / "triton"), "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor")}
+    if "+malloc" in command[1]:
+        settings |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ARGS.ranks}"] * (ARGS.ranks > 1)
     with tempfile.TemporaryFile("w+") as log:
         started, first = time.time(), 0.0
-        process = subprocess.Popen([sys.executable, *command], stdout=log, stderr=log, env=os.environ | places)
+        process = subprocess.Popen(
+            [sys.executable, *launcher, *command], stdout=log, stderr=log, env=os.environ | settings
+        )
         while first_sign and not first and process.poll() is None:
             time.sleep(0.02)
             first = time.time() if first_sign.exists() and '"lr"' in first_sign.read_text() else 0.0
-        _, status, usage = os.wait4(process.pid, 0) if process.returncode is None else (0, 1, None)
-        if status or usage is None:
+        if process.wait():
             log.seek(0)
             raise RuntimeError(log.read()[-1500:])
-        return started, first, time.time(), usage.ru_maxrss * 1024
+        return started, first, time.time()
 
 
-def time_ours(flags: list[str], folder: Path, caches: Path, warm_up: int) -> Timing:
-    command = [str(ROOT / "finetune.py"), *flags, "--output_dir", str(folder)]
-    started, first, ended, _ = run(command, caches, folder / "metrics.jsonl")
+def time_ours(folder: Path, caches: Path) -> Timing:
+    command = [str(ROOT / "finetune.py"), *FLAGS, "--output_dir", str(folder)]
+    started, first, ended = run(command, caches, folder / "metrics.jsonl")
     rows = [row for row in map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()) if "lr" in row][
-        warm_up:
+        ARGS.warm_up :
     ]
     summary = json.loads((folder / "summary.json").read_text())
     speed = sum(row["examples"] for row in rows) / sum(row["seconds"] for row in rows)
     return Timing(
-        speed, first - started, ended - started, summary["peak_memory_bytes"][0], summary["after"]["val_loss"]
+        speed, first - started, ended - started, max(summary["peak_memory_bytes"]), summary["after"]["val_loss"]
     )
 
 
 def time_peer(peer: str, job: Path, folder: Path, caches: Path) -> Timing:
     folder.mkdir()
-    started, _, ended, host_peak = run([str(ROOT / "bench" / "peers.py"), peer, str(job), str(folder)], caches)
+    started, _, ended = run([str(ROOT / "bench" / "peers.py"), peer, str(job), str(folder)], caches)
     result = json.loads((folder / "marks.json").read_text())
     marks = sorted((int(step), at) for step, at in result["marks"].items())
     speed = result["examples_an_update"] * (marks[-1][0] - marks[-2][0]) / (marks[-1][1] - marks[-2][1])
-    return Timing(speed, marks[0][1] - started, ended - started, result["peak"] or host_peak, result["val_loss"])
+    return Timing(speed, marks[0][1] - started, ended - started, result["peak"], result["val_loss"])
 
 
 def write_examples(path: Path, examples: list[Any]) -> str:
@@ -82,15 +93,15 @@ def write_examples(path: Path, examples: list[Any]) -> str:
     return str(path)
 
 
-def write_job(flags: list[str], ours: Path, scratch: Path, warm_up: int) -> Path:
+def write_job(ours: Path, scratch: Path) -> Path:
     """The resolved options of our run, with its examples in the order that it took them."""
     job = json.loads((ours / "config.json").read_text())
-    data = open_datasets(config.parse("finetune", flags), load_tokenizer(job["tokenizer"]), job["context_length"])
+    data = open_datasets(config.parse("finetune", FLAGS), load_tokenizer(job["tokenizer"]), job["context_length"])
     steps, val = range(job["max_steps"]), next(iter(data.val.values()))
     train: Split = data.train
     order = [index for step in steps for index in indices_of_update(len(train), job["batch_size"], job["seed"], step)]
     recipe = Recipe(**{field.name: job[field.name] for field in fields(Recipe)})
-    job |= {"rates": [recipe.rate_at(step + 1) for step in steps], "warm_up": warm_up}
+    job |= {"rates": [recipe.rate_at(step + 1) for step in steps], "warm_up": ARGS.warm_up}
     job |= {
         "longest": int(max(train.lengths[order].max(), val.lengths.max())),
         "mean_length": train.lengths[order].mean(),
@@ -115,21 +126,16 @@ def show(name: str, cold: Timing, warm: Timing | None, ours: Timing, batch_size:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--peers", default="loop,trl+packing", help="see bench/peers.py")
-    parser.add_argument("--warm_up", type=int, default=20, help="updates left out of the speed")
-    parser.add_argument("--twice", action="store_true", help="run each again, with warm compile caches")
-    args, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        turns = range(1 + args.twice)
-        ours, *again = [time_ours(flags, scratch / f"ours{turn}", scratch / "caches", args.warm_up) for turn in turns]
-        job = write_job(flags, scratch / "ours0", scratch, args.warm_up)
+        turns = range(1 + ARGS.twice)
+        ours, *again = [time_ours(scratch / f"ours{turn}", scratch / "caches") for turn in turns]
+        job = write_job(scratch / "ours0", scratch)
         batch_size = json.loads(job.read_text())["batch_size"]
         print("| | examples/s | ms an update | our lead | first update, s | job, cold, s | warm, s | GiB | val loss |")
         print("|---" * 9 + "|")
         show("nanoSFT", ours, next(iter(again), None), ours, batch_size)
-        for peer in filter(None, args.peers.split(",")):
+        for peer in filter(None, ARGS.peers.split(",")):
             try:
                 cold, *again = [time_peer(peer, job, scratch / f"{peer}{turn}", scratch / peer) for turn in turns]
                 show(peer, cold, next(iter(again), None), ours, batch_size)

@@ -10,7 +10,7 @@ from data import Batch
 from loss import Pass, flatten
 from util import round_up
 
-SLACK = 1.03  # a graph serves batches this much smaller; a closer fit needs more graphs, each captured at a price
+SLACK = 1.06  # a graph serves batches this much smaller; a closer fit needs more graphs, each captured at a price
 
 
 class Graph(NamedTuple):
@@ -38,7 +38,7 @@ class ReplayedPass(Pass):
         roomy = round_up(labels + tokens // 32, 128)  # batches of one size differ in their labels
         if best is None or best.tokens > SLACK * tokens + 128 or best.labels > SLACK * roomy + 256:
             best = self.capture(batch.filled(round_up(tokens, 128), roomy))
-        best.inputs.copy_(flatten(batch.filled(best.tokens, best.labels)).pin_memory(), non_blocking=True)
+        best.inputs.copy_(self.device.send(flatten(batch.filled(best.tokens, best.labels))))
         best.scale.fill_(scale)
         best.graph.replay()
         return best.loss.clone()  # the next replay of any graph may overwrite it

@@ -1,5 +1,6 @@
 """The head and its loss, a chunk of rows at a time. A chunk's logits turn into their own gradient, in place."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -10,7 +11,7 @@ from device import add_product
 from fast.layers import for_autograd, gradient_sum, working
 from util import NO_LABEL, round_up
 
-LOGITS_AT_ONCE = 2**28
+MOST_ROWS = 2048  # in a chunk; fewer would spend their time adding to the weight's gradient
 
 
 def softmax_gradient(logits: Tensor, targets: Tensor, scale: Tensor | None) -> Tensor:
@@ -37,8 +38,8 @@ def chunked_head(
 ) -> Tensor:
     """The twin of loss.plain_head."""
     x, matrix, vocab_size = features.detach().to(dtype), working(weight, dtype), len(weight)
-    chunks = -(-len(x) * vocab_size // LOGITS_AT_ONCE)
-    rows = min(len(x), round_up(-(-len(x) // chunks), 16))
+    chunks = math.ceil(len(x) / MOST_ROWS)
+    rows = min(len(x), round_up(math.ceil(len(x) / chunks), 16))  # chunks of equal size
     buffer = x.new_empty(rows, round_up(vocab_size, 64))[:, :vocab_size]  # matrix units want aligned rows
     dx = torch.empty_like(x)
     d_weight = gradient_sum(weight) if scale is not None and weight.requires_grad else None

@@ -37,12 +37,8 @@ class Linear(torch.autograd.Function):
         (x,), dy = ctx.saved_tensors, gradients[0].flatten(0, -2)
         add_product(ctx.weight.grad, dy.T, x.flatten(0, -2))
         if ctx.bias is not None:
-            add_product(ctx.bias.grad[None], ones(dy).T, dy)
+            ctx.bias.grad += dy.sum(dim=0)
         return (dy @ ctx.weight.working).view_as(x), None, None
-
-
-def ones(like: Tensor) -> Tensor:
-    return like.new_ones(len(like), 1)
 
 
 class Embedding(torch.autograd.Function):

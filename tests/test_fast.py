@@ -3,6 +3,7 @@
 import copy
 import random
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ import fast.head
 from config import Options
 from data import Example, Layout, indices_of_update
 from device import Device
-from loss import Pass, plain_head
+from fast.graphs import Graph, ReplayedPass
+from loss import Pass, flatten, plain_head
 from model import GPT, GPTConfig
 from optimizer import AdamW
 from util import NO_LABEL
@@ -129,6 +131,24 @@ def test_the_kernels_give_the_plain_gradient(name, dtype):
         assert_same(loss_and_gradient(run, batches), loss_and_gradient(plain, batches), tolerance)
 
 
+def test_batches_grown_to_a_graphs_size_give_the_same_gradient():
+    """In place of a capture, each replay runs the first batch's code again on the graph's own inputs."""
+
+    class Rerun(ReplayedPass):
+        def capture(self, batch):
+            inputs, scale, loss = flatten(batch), torch.zeros(()), torch.zeros(())
+            graph = SimpleNamespace(replay=lambda: loss.copy_(self.run(batch, inputs, scale)))
+            self.graphs.append(Graph(batch.tokens.size, len(batch.rows), graph, inputs, scale, loss))
+            return self.graphs[-1]
+
+    model, device = make_gpt(), Device(Options(device="cpu", dtype="float32"))
+    run = Rerun(model, device, stream="warm")
+    for seed in range(12):
+        batches = Layout(packed=True, budget=400).micro_batches(random_examples(seed, longest=200))
+        assert_same(loss_and_gradient(run, batches), loss_and_gradient(Pass(model, device), batches))
+    assert 1 < len(run.graphs) < 6
+
+
 @pytest.mark.parametrize("use_kernel", [False, True])
 def test_the_optimizers_step_as_torchs_does(use_kernel):
     device, options = kernel_device() if use_kernel else Device(Options(device="cpu")), Options(weight_decay=0.1)
@@ -169,7 +189,7 @@ def test_the_chunked_head_has_the_plain_gradient_and_sums_in_float32(use_kernel,
         loss = head(features, weight, targets, torch.tensor(8.0, device=where), dtype)
         return loss.item(), {"features": features.grad, "weight": weight.grad}
 
-    monkeypatch.setattr(fast.head, "LOGITS_AT_ONCE", 16 * vocab_size)  # 256 chunks summed in bfloat16 are off by 2%
+    monkeypatch.setattr(fast.head, "MOST_ROWS", 16)  # 256 chunks summed in bfloat16 are off by 2%
     chunked = through(partial(fast.head.chunked_head, to_gradient), dtype)
     assert_same(chunked, through(plain_head, torch.float32), 2e-5 if use_kernel else 9e-3)
 
