@@ -15,24 +15,23 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
 
-import checkpoint
 from config import Options
 from data import Update, indices_of_update, make_update
 from device import Device, is_out_of_memory
 from loss import Abandoned
 from scoring import metrics
-from training.job import Job, mark_finished, open_job, save_checkpoint, save_model
-from training.report import plot_losses, print_summary
+from training.job import Job, open_job
+from training.report import print_summary
+from training.saving import checkpoint_is_due, go_back_to_the_best, mark_finished, save_checkpoint, save_model
 from training.stopping import Stopper
 from training.validation import sample_answers, validate
-from util import UserError, command_line, say, short_errors
+from util import UserError, command_line, every, say, short_errors
 
-SECONDS_BETWEEN_CHECKPOINTS = 600
 MOST_SKIPS_IN_A_ROW = 3
 STEPS_TO_DOUBLE_THE_SCALE = 500
 
@@ -79,12 +78,8 @@ def train(job: Job, stopper: Stopper) -> bool:
         stopper.has_trained = True
 
         started, clock = clock, time.perf_counter()
-        row = {
-            "step": progress.step,
-            "loss": loss if finite else None,
-            "lr": rate,
-            "grad_norm": norm if finite else None,
-        }
+        row: dict[str, Any] = {"step": progress.step, "loss": loss, "lr": rate, "grad_norm": norm}
+        row |= {} if finite else {"loss": None, "grad_norm": None}  # JSON has no NaN
         row |= {"examples": update.examples, "tokens": update.tokens, "seconds": clock - started}
         job.report.update(row, logged=every(options.log_interval, progress.step))
 
@@ -107,7 +102,7 @@ def take_gradient(job: Job, update_at: Callable[[int, int], Update]) -> tuple[Up
                 raise
             losses = []
         if not losses:  # outside the handler, whose traceback holds the memory
-            shrink_micro_batches(job, max(batch.tokens.size for batch in update.batches), update)
+            shrink_micro_batches(job, update)
             continue
         if not device.sharded:  # FSDP has summed them on the way
             device.sum_over_ranks(job.optimizer.gradients)
@@ -126,7 +121,8 @@ def take_gradient(job: Job, update_at: Callable[[int, int], Update]) -> tuple[Up
         progress.loss_scale /= 2
 
 
-def shrink_micro_batches(job: Job, too_many: int, update: Update) -> None:
+def shrink_micro_batches(job: Job, update: Update) -> None:
+    too_many = max(batch.tokens.size for batch in update.batches)
     if job.device.world_size > 1:  # the other ranks are already waiting for this one
         raise UserError(f"out of memory; repeat the command with --micro_batch_tokens {max(1, too_many // 2)}")
     if len(update.batches) == update.examples:
@@ -149,44 +145,19 @@ def skip_update(job: Job, what: str) -> None:
     job.report.note(f"step {progress.step}: the {what} is not finite, so this update is skipped")
 
 
-def every(interval: int, step: int) -> bool:
-    return interval > 0 and step % interval == 0
-
-
-def checkpoint_is_due(job: Job) -> bool:
-    options, progress = job.options, job.progress
-    is_best = progress.val_loss is not None and progress.best["step"] == progress.step
-    if progress.step == job.saved_step:
-        return False
-    if is_best and options.patience:
-        return True
-    if progress.step == 0 or progress.skipped_in_a_row:
-        return False
-    if every(options.save_interval, progress.step):
-        return True
-    waited = time.monotonic() - job.saved_at
-    is_cheap = waited > 60 * job.save_seconds  # under 2% of the run
-    is_wanted = is_best or waited > SECONDS_BETWEEN_CHECKPOINTS
-    return progress.step < job.recipe.max_steps and is_wanted and (is_cheap or options.save_interval > 0)
-
-
 def is_out_of_patience(job: Job) -> bool:
     patience, progress = job.options.patience, job.progress
     return patience is not None and progress.best not in progress.validations[-patience:]
 
 
-def go_back_to_the_best(job: Job) -> dict[str, Any]:
-    """Returns the validation of the weights that the model then has."""
-    for row in sorted(job.progress.validations, key=lambda row: row["val_loss"]):
-        path = checkpoint.path_of(job.folder, row["step"])
-        if row["step"] == job.progress.step:
-            break
-        if job.device.on_main(partial(checkpoint.is_whole, path)):
-            checkpoint.load(path, job.optimizer, job.device)
-            break
-        job.report.note(f"Step {row['step']} validated better, but its checkpoint is damaged or gone.")
-    job.report.note(f"The model to keep is that of step {row['step']}.")
-    return row
+def pause(job: Job, stopper: Stopper, resume: str) -> int:
+    if job.progress.step != job.saved_step:
+        save_checkpoint(job)
+    signal = max(job.device.gather(stopper.signal))
+    if not signal:  # max_time, which leaves time to spare
+        save_model(job)
+    job.report.note(f"Paused after step {job.progress.step}. To go on: {resume}")
+    return 128 + signal if signal else 0
 
 
 def finish(job: Job) -> dict[str, Any]:
@@ -197,13 +168,15 @@ def finish(job: Job) -> dict[str, Any]:
     job.run_batch.release()
     answers = zip(*sample_answers(job), progress.answers_before or [], strict=False)  # refuses a broken model
     save_model(job)
-    return {
+    summary = {
         "steps": progress.step,
         "before": progress.validations[0] if progress.validations else {},
         "after": after,
         "answers": [{"prompt": prompt, "before": before, "after": now} for prompt, now, before in answers],
         "peak_memory_bytes": job.device.gather(job.device.peak_memory()),
     }
+    mark_finished(job, summary)
+    return summary
 
 
 def main(options: Options) -> int:
@@ -223,16 +196,8 @@ def main(options: Options) -> int:
             if job.progress.answers_before is None:
                 job.progress.answers_before = sample_answers(job)[1]
             if not train(job, stopper):
-                if job.progress.step != job.saved_step:
-                    save_checkpoint(job)
-                if not (signal := max(device.gather(stopper.signal))):
-                    save_model(job)
-                    device.on_main(lambda: plot_losses(job.folder))
-                job.report.note(f"Paused after step {job.progress.step}. To go on: {resume}")
-                return signal and 128 + signal
+                return pause(job, stopper, resume)
             summary = finish(job)
-            device.on_main(lambda: plot_losses(job.folder))
-            mark_finished(job, summary)
     if device.rank == 0:
         print_summary(summary)
         try_it = command_line("sample", "--init", str(job.folder), "--prompt", "Name three colours.")

@@ -54,6 +54,10 @@ def command_line(script: str, *arguments: str) -> str:
     return shlex.join([*words, *arguments])
 
 
+def every(interval: int, step: int) -> bool:
+    return interval > 0 and step % interval == 0
+
+
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 

@@ -181,8 +181,8 @@ def test_the_newest_and_the_best_checkpoints_are_kept():
 def test_the_clock_saves_checkpoints(monkeypatch):
     assert checkpoints(train(out="short")) == []
     minutes = itertools.count(time.monotonic(), 60)  # each look at the clock takes a minute
-    monkeypatch.setattr(finetune, "time", SimpleNamespace(monotonic=minutes.__next__, perf_counter=time.perf_counter))
-    assert checkpoints(train("--max_steps 14 --keep_checkpoints 9"))[0] in (11, 12)
+    monkeypatch.setattr("training.saving.time", SimpleNamespace(monotonic=minutes.__next__))
+    assert checkpoints(train("--max_steps 14"))[0] in (11, 12)
 
 
 def test_a_run_stands_for_its_newest_work_not_for_an_earlier_pause(monkeypatch):

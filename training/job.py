@@ -1,6 +1,5 @@
-"""Everything that one run holds: how it is set up from the options, saved, and written out at the end."""
+"""Everything that one run holds, and how it is set up from the options."""
 
-import json
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,11 +15,10 @@ import lora
 from checkpoint import Progress
 from config import Options
 from data import Layout
-from device import Device, local, reuse_freed_memory, whole
+from device import Device, reuse_freed_memory
 from formats.architectures import tensor_shapes
-from formats.export import write_description, write_model, write_state_dict
 from formats.templates import Template
-from formats.weights import Weights, merged, open_weights
+from formats.weights import Weights, merged
 from loading import build_model, open_pretrained
 from loss import Pass
 from memory import make_layout, micro_batch_tokens
@@ -30,7 +28,7 @@ from prepared import Datasets, open_datasets
 from training import run_folder
 from training.recipe import Recipe, make_recipe
 from training.report import Report
-from util import UserError, atomic_folder, say, write_atomically
+from util import UserError, say
 
 
 @dataclass
@@ -154,58 +152,3 @@ def load_job(options: Options, recipe: Recipe, device: Device, folder: Path, dat
     report = Report(folder, progress.step, recipe.max_steps, progress.metrics_bytes)
     parts = (model, optimizer, fast.make_pass(model, device, compiled), layout, progress, report)
     return Job(options, recipe, device, folder, data, weights, *parts, progress.step if newest else -1, save_seconds)
-
-
-def current_weights(job: Job) -> Weights:
-    """The model as it is now. Under FSDP, reading a trained tensor takes all ranks."""
-    finite = all(bool(local(weight).isfinite().all()) for group in job.optimizer.groups for weight in group.weights)
-    if job.device.any(not finite):
-        raise UserError("the weights are no longer finite, so they are not saved; lower --learning_rate")
-    if job.start.adapter:
-        return replace(job.start, adapter=lora.trained_adapter(job.model, job.start.adapter, whole))
-    return replace(job.start, read=lambda name: whole(job.optimizer.parameters[name]))
-
-
-def save_checkpoint(job: Job) -> None:
-    started, weights = time.monotonic(), current_weights(job)
-    job.progress.metrics_bytes = job.device.on_main(job.report.sync)
-
-    def describe(draft: Path) -> None:
-        write_description(draft, weights, job.data.template)
-
-    checkpoint.save(job.folder, job.progress, weights.config, job.optimizer, job.device, describe)
-    job.device.on_main(lambda: checkpoint.prune(job.folder, job.progress, job.options.keep_checkpoints))
-    job.saved_step, job.saved_at, job.save_seconds = job.progress.step, time.monotonic(), time.monotonic() - started
-
-
-def save_model(job: Job) -> None:
-    weights, template = current_weights(job), job.data.template
-    unread = list(tensor_shapes(weights.config)) if job.device.sharded else []
-
-    def read(name: str) -> torch.Tensor:
-        del unread[:1]
-        return weights.read(name)
-
-    def write() -> None:
-        with atomic_folder(job.folder / "model") as draft:
-            write_model(draft, merged(replace(weights, read=read)), template)
-        if weights.adapter:
-            with atomic_folder(job.folder / "adapter") as draft:
-                write_description(draft, weights, template)
-        if weights.file_layout:
-            saved = replace(weights, read=open_weights(str(job.folder / "model"), job.options).read)
-            write_state_dict(job.folder / "model_finetune.pth", saved, weights.file_layout)
-
-    def write_or_help() -> None:
-        try:
-            if job.device.rank == 0:
-                write()
-        finally:  # under FSDP every rank must read every tensor, in order, even if rank 0 has failed
-            while unread:
-                read(unread[0])
-
-    job.device.together(write_or_help)
-
-
-def mark_finished(job: Job, summary: dict[str, Any]) -> None:
-    job.device.on_main(lambda: write_atomically(job.folder / "summary.json", json.dumps(summary, indent=2) + "\n"))
