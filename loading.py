@@ -12,7 +12,15 @@ from formats.architectures import sliding_window
 from formats.hub import newest_run
 from formats.templates import Template, load_template
 from formats.tokenizer import Tokenizer, load_tokenizer
-from formats.weights import Weights, merged, open_weights, random_weights, with_new_tokens, with_rope_scale
+from formats.weights import (
+    Weights,
+    merged,
+    open_weights,
+    random_weights,
+    with_centred_head,
+    with_new_tokens,
+    with_rope_scale,
+)
 from model import GPT
 from util import UserError
 
@@ -48,11 +56,14 @@ def open_pretrained(init: str, options: Options) -> tuple[Weights, Tokenizer]:
     return weights, tokenizer
 
 
-def build_model(weights: Weights, device: Device, train: bool, dropout: float = 0.0) -> GPT:
+def build_model(weights: Weights, device: Device, options: Options, train: bool) -> GPT:
     """Trained weights are float32. Frozen matrices, under LoRA or for inference, are held in the compute dtype."""
     with torch.device("meta"):
-        model = GPT(replace(weights.config, dropout=dropout))
+        model = GPT(replace(weights.config, dropout=options.dropout if train else 0.0))
     frozen = not train or weights.adapter is not None
+    has_trained_rows = weights.adapter is not None and weights.adapter.token_ids
+    if frozen and not has_trained_rows and options.repetition_penalty == 1:  # a penalty depends on the logits' level
+        weights = with_centred_head(weights, device.dtype)
 
     def load(layer: str) -> None:
         module = model.get_submodule(layer)
@@ -91,4 +102,4 @@ def build_model(weights: Weights, device: Device, train: bool, dropout: float = 
 
 def load_for_inference(init: str | None, options: Options, device: Device) -> tuple[GPT, Template]:
     weights, tokenizer = open_pretrained(init or newest_run(), options)
-    return build_model(merged(weights), device, train=False), load_template(tokenizer, options.template)
+    return build_model(merged(weights), device, options, train=False), load_template(tokenizer, options.template)

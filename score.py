@@ -87,7 +87,7 @@ def check_writable(path: Path) -> None:
 
 def score(entry: Entry, device: Device, options: config.Options) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The figures, and each row's prediction with its marks."""
-    model = build_model(merged(entry.weights), device, train=False)
+    model = build_model(merged(entry.weights), device, options, train=False)
     figures: dict[str, Any] = {"examples": len(entry.split)}
     if {"loss", "perplexity"} & set(options.metrics):
         layout = memory.make_layout(device, memory.micro_batch_tokens(model.config, device, options))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from config import Options
 from device import Device
-from model import GPT
+from model import GPT, head_centre
 from optimizer import EPSILON, AdamW, Group
 from util import round_up
 
@@ -17,7 +17,7 @@ ALIGNMENT = 1024  # elements; matrix units want aligned tensors, and the kernel 
 
 class FlatAdamW(AdamW):
     def __init__(self, model: GPT, device: Device, options: Options, use_kernel: bool) -> None:
-        self.use_kernel = use_kernel
+        self.model, self.use_kernel = model, use_kernel
         self.working: list[Tensor] = []  # one a group
         super().__init__(model, device, options)
         self.weights_changed()
@@ -57,7 +57,17 @@ class FlatAdamW(AdamW):
             buffers = (*group.weights, *group.gradients, *group.means, *group.squares, working)
             settings = (gradient_scale, rate, group.decay, *self.betas, *corrections, EPSILON)
             adamw_kernel[(len(working) // ALIGNMENT,)](*buffers, *map(float, settings), ALIGNMENT)
+        self.centre_the_head()
 
     def weights_changed(self) -> None:
         for group, working in zip(self.groups, self.working, strict=True):
             working.copy_(group.weights[0])
+        self.centre_the_head()
+
+    @torch.no_grad()
+    def centre_the_head(self) -> None:
+        """Only the head reads this working copy. A tied embedding reads the weight itself."""
+        head = self.model.lm_head.weight
+        if hasattr(head, "working") and (centre := head_centre(self.model.config, head, self.device.dtype)) is not None:
+            for rows, working in zip(head.split(8192), head.working.split(8192), strict=True):  # small temporaries
+                torch.sub(rows, centre, out=working)

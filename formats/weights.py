@@ -15,7 +15,7 @@ from formats import architectures
 from formats.adapter import Adapter, read_adapter
 from formats.hub import find_file, model_folder
 from formats.tensor_files import PickledConfig, Stored, fingerprint, open_file
-from model import GPTConfig, initial_weight
+from model import GPTConfig, head_centre, initial_weight
 from util import UserError, read_json, say
 
 TABLES = ("transformer.wte.weight", "lm_head.weight")  # the tensors with one row a token
@@ -220,6 +220,17 @@ def with_rope_scale(weights: Weights, scale: float) -> Weights:
         raise UserError("rope_scale needs plain rotary positions, and this model's are learned or scaled already")
     block_size = round(config.block_size * scale / config.rope_scale)
     return replace(weights, config=replace(config, rope_scale=scale, block_size=block_size))
+
+
+def with_centred_head(weights: Weights, dtype: torch.dtype) -> Weights:
+    """The same model, for a head that stays frozen. What a tied embedding loses, the positions gain."""
+    head = TABLES[0] if weights.config.tied_head else TABLES[1]
+    if (centre := head_centre(weights.config, weights.read(head), dtype)) is None:
+        return weights
+    shifts = {head: -centre} | ({"transformer.wpe.weight": centre} if weights.config.tied_head else {})
+    return replace(
+        weights, read=lambda name: weights.read(name) + shifts[name] if name in shifts else weights.read(name)
+    )
 
 
 def merged(weights: Weights) -> Weights:

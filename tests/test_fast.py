@@ -167,7 +167,7 @@ def test_the_optimizers_step_as_torchs_does(use_kernel):
             assert optimizer.squared_norm() == 0
     for model in models[:2]:
         torch.testing.assert_close(model.state_dict(), models[2].state_dict())
-    for weight in models[1].parameters():
+    for weight in models[1].transformer.h.parameters():
         assert torch.equal(weight.working, weight.to(device.dtype))
 
 

@@ -153,7 +153,7 @@ def test_steps_equal_a_whole_forward_pass_while_rows_move(tmp_path, family, wher
     save_model(tmp_path, family)
     options = replace(PLAIN, device=where, dtype=dtype)
     device = Device(options)
-    model = build_model(open_pretrained(str(tmp_path), options)[0], device, train=True).eval()
+    model = build_model(open_pretrained(str(tmp_path), options)[0], device, options, train=True).eval()
     for _ in range(2):  # a second graph takes over the first one's memory
         sequences, stepper = mixed_prompts(3), decoder.Decoder(model, device, 7, 100)
         assert (stepper.replay is not None) == (where == "cuda")

@@ -79,7 +79,7 @@ def test_the_base_is_held_in_half_precision_and_merging_keeps_a_small_update():
     stored = load_file(run / "checkpoints/step-00000004/weights.safetensors")
     assert stored and all("lora_" in name for name in stored)
     weights, _ = open_pretrained(str(run / "adapter"), options_for())
-    model = build_model(weights, Device(options_for(flags)), train=True)
+    model = build_model(weights, Device(options_for(flags)), options_for(flags), train=True)
     kinds = {(weight.requires_grad, weight.dtype) for weight in model.parameters() if weight.dim() == 2}
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
 

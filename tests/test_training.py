@@ -193,3 +193,17 @@ def test_instructions_after_documents_get_a_template_with_turns():
     Path("books.jsonl").write_text("".join(json.dumps({"text": f"the sky {n}"}) + "\n" for n in range(9)))
     train("--dataset books.jsonl", "first")
     assert "### Response:" in (train("--init first") / "model/chat_template.jinja").read_text()
+
+
+@pytest.mark.parametrize("flags", ["", "--use_peft"])
+def test_bfloat16_copes_with_logits_that_all_lie_far_from_zero(flags):
+    """As real GPT-2's do."""
+    model = make_model()
+    model.transformer.wte.weight.data[:, 0] += 8
+    model.transformer.wpe.weight.data[:, 0] -= 8
+    model.transformer.ln_f.bias.data[0] = -30
+    model.save_pretrained("base")
+    make_rows()
+    half, full = train(f"--dtype bfloat16 --learning_rate 1e-5 {flags}", "half"), train(f"--learning_rate 1e-5 {flags}")
+    assert logged(half) == pytest.approx(logged(full), rel=3e-3)
+    torch.testing.assert_close(saved_weights(half), saved_weights(full), atol=1e-4, rtol=0)

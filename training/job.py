@@ -124,7 +124,7 @@ def open_inputs(options: Options) -> tuple[Weights, Datasets]:
 
 
 def load_job(options: Options, recipe: Recipe, device: Device, folder: Path, data: Datasets, weights: Weights) -> Job:
-    model = build_model(weights, device, train=True, dropout=options.dropout)
+    model = build_model(weights, device, options, train=True)
     model.gradient_checkpointing = options.gradient_checkpointing
     compiled = fast.worth_compiling(model, device, options, recipe.max_steps)
     optimizer = fast.make_optimizer(model, device, options, compiled)
