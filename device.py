@@ -126,6 +126,9 @@ class Device:
             if "PYTORCH_ALLOC_CONF" not in os.environ:  # batches differ in size, which would fragment fixed segments
                 os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
             torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans afresh for each new length
+        if kind == "cpu":  # oneDNN keeps megabytes for each shape it meets, and every batch brings new ones
+            for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+                os.environ.setdefault(cache, "128")
         if kind in ("cuda", "qaic"):
             self.module.set_device(self.where.index)
         self.dtype = choose_dtype(options.dtype, kind)

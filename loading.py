@@ -21,7 +21,7 @@ from formats.weights import (
     with_new_tokens,
     with_rope_scale,
 )
-from model import GPT
+from model import GPT, needs_centring
 from util import UserError
 
 
@@ -62,8 +62,9 @@ def build_model(weights: Weights, device: Device, options: Options, train: bool)
         model = GPT(replace(weights.config, dropout=options.dropout if train else 0.0))
     frozen = not train or weights.adapter is not None
     has_trained_rows = weights.adapter is not None and weights.adapter.token_ids
-    if frozen and not has_trained_rows and options.repetition_penalty == 1:  # a penalty depends on the logits' level
-        weights = with_centred_head(weights, device.dtype)
+    level_matters = has_trained_rows or options.repetition_penalty != 1
+    if frozen and needs_centring(weights.config, device.dtype) and not level_matters:
+        weights = with_centred_head(weights)
 
     def load(layer: str) -> None:
         module = model.get_submodule(layer)

@@ -191,12 +191,14 @@ class Transformer(nn.Module):
         self.ln_f = Norm(config, config.n_embd)
 
 
-def head_centre(config: GPTConfig, head: Tensor, dtype: torch.dtype) -> Tensor | None:
-    """GPT-2's logits all lie near -100, where bfloat16 moves in steps of 0.5.
+def needs_centring(config: GPTConfig, dtype: torch.dtype) -> bool:
+    """GPT-2's logits all lie near -100, where bfloat16 moves in steps of 0.5."""
+    return dtype == torch.bfloat16 and not config.rope_theta
 
-    Taking this from each row of the head brings them near zero, and changes no probability.
-    """
-    return head[::16].float().mean(dim=0) if dtype == torch.bfloat16 and not config.rope_theta else None
+
+def head_centre(head: Tensor) -> Tensor:
+    """Taking this from each row of the head brings the logits near zero, and changes no probability."""
+    return head[::16].float().mean(dim=0)
 
 
 def initial_weight(config: GPTConfig, name: str, shape: torch.Size, generator: torch.Generator | None = None) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from config import Options
 from device import Device
-from model import GPT, head_centre
+from model import GPT, head_centre, needs_centring
 from optimizer import EPSILON, AdamW, Group
 from util import round_up
 
@@ -68,6 +68,7 @@ class FlatAdamW(AdamW):
     def centre_the_head(self) -> None:
         """Only the head reads this working copy. A tied embedding reads the weight itself."""
         head = self.model.lm_head.weight
-        if hasattr(head, "working") and (centre := head_centre(self.model.config, head, self.device.dtype)) is not None:
+        if hasattr(head, "working") and needs_centring(self.model.config, self.device.dtype):
+            centre = head_centre(head)
             for rows, working in zip(head.split(8192), head.working.split(8192), strict=True):  # small temporaries
                 torch.sub(rows, centre, out=working)

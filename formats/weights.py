@@ -222,11 +222,10 @@ def with_rope_scale(weights: Weights, scale: float) -> Weights:
     return replace(weights, config=replace(config, rope_scale=scale, block_size=block_size))
 
 
-def with_centred_head(weights: Weights, dtype: torch.dtype) -> Weights:
+def with_centred_head(weights: Weights) -> Weights:
     """The same model, for a head that stays frozen. What a tied embedding loses, the positions gain."""
     head = TABLES[0] if weights.config.tied_head else TABLES[1]
-    if (centre := head_centre(weights.config, weights.read(head), dtype)) is None:
-        return weights
+    centre = head_centre(weights.read(head))
     shifts = {head: -centre} | ({"transformer.wpe.weight": centre} if weights.config.tied_head else {})
     return replace(
         weights, read=lambda name: weights.read(name) + shifts[name] if name in shifts else weights.read(name)
