@@ -71,9 +71,11 @@ class KVCache:
             keys[sequences, :, positions], values[sequences, :, positions] = k.to(keys.dtype), v.to(keys.dtype)
             # The heads that share a key head act as more queries of that head, so the cache is never copied.
             group = q.size(2) // k.size(2)
-            q = q.transpose(1, 2).reshape(B, k.size(2), group * T, -1).to(keys.dtype)
+            q = q.transpose(1, 2).reshape(B, k.size(2), group * T, -1)
             mask = visible.repeat(1, 1, group, 1) if T > 1 else visible
-            y = F.scaled_dot_product_attention(q, keys, values, mask)
+            dtype = torch.float32 if q.is_cpu else keys.dtype  # for so few queries, a CPU is quicker in float32
+            with torch.autocast("cpu", enabled=False):
+                y = F.scaled_dot_product_attention(q.to(dtype), keys.to(dtype), values.to(dtype), mask)
             return y.reshape(B, -1, T, y.size(3)).transpose(1, 2)
 
         return attend
