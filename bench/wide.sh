@@ -24,5 +24,6 @@ job "padded" --layout padded
 job "dropout" --dropout 0.1
 job "gradient checkpointing" --gradient_checkpointing
 job "LoRA" --use_peft
+peer=loop+malloc  # the only one that bench/peers.py runs on several ranks
 job "DDP" --ranks 2
 job "FSDP" --ranks 2 --parallel fsdp
