@@ -183,7 +183,8 @@ def test_replayed_answers_equal_the_plain_ones(tmp_path, family, temperature):
 ON_QAIC = """
 import sys
 from dataclasses import replace
-import candidates, generate
+import generate
+from scoring import candidates
 from loading import load_for_inference
 from config import Options
 from device import Device
