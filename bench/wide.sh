@@ -18,7 +18,7 @@ PYTHON
 job "GSM8K" --dataset "$data/gsm8k_train.jsonl"
 job "chats" --dataset "$data/chats.json"
 job "long documents" --dataset "$data/documents.parquet" --init HuggingFaceTB/SmolLM2-135M --batch_size 1 --val_dataset sample
-job "batch 1" --batch_size 1
+peer=trl+malloc,loop+malloc job "batch 1" --batch_size 1  # one example cannot be packed
 job "batch 8"
 job "padded" --layout padded
 job "dropout" --dropout 0.1

@@ -207,3 +207,15 @@ def test_bfloat16_copes_with_logits_that_all_lie_far_from_zero(flags):
     half, full = train(f"--dtype bfloat16 --learning_rate 1e-5 {flags}", "half"), train(f"--learning_rate 1e-5 {flags}")
     assert logged(half) == pytest.approx(logged(full), rel=3e-3)
     torch.testing.assert_close(saved_weights(half), saved_weights(full), atol=1e-4, rtol=0)
+
+
+def test_a_model_learns_to_cite_far_above_chance():
+    """Forty made-up facts, each with a source of its own, so chance is 0.025."""
+    make_model("llama")
+    rows = [{"question": f"Item {n}?", "answer": f"shelf {n % 7}", "source": f"doc/{n * 37 % 101}"} for n in range(40)]
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path("sources.txt").write_text("\n".join(row["source"] for row in rows))
+    scoring = "--val_dataset rows.jsonl --val_size 40 --candidates sources.txt --max_new_tokens 12"
+    run = train(f"--template plain --batch_size 20 --max_steps 200 --learning_rate 5e-3 --schedule linear {scoring}")
+    before, after = logged(run, "hits@1")
+    assert before < 0.1 and after > 0.8

@@ -137,7 +137,7 @@ def load_job(options: Options, recipe: Recipe, device: Device, folder: Path, dat
     progress.micro_batch_tokens = micro_batch_tokens(model.config, device, options, progress.micro_batch_tokens)
     has_dropout = options.dropout > 0 or (options.use_peft and options.lora_dropout > 0)
     layout = make_layout(device, progress.micro_batch_tokens, share_prefixes=not has_dropout)
-    if device.is_host:
+    if device.is_host and not device.sharded:  # under FSDP, memory matters more
         reuse_freed_memory()
     trained = sum(parameter.numel() for parameter in optimizer.parameters.values())
     say(
