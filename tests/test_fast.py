@@ -2,6 +2,7 @@
 
 import copy
 import random
+import shutil
 from functools import partial
 from types import SimpleNamespace
 
@@ -226,3 +227,11 @@ def test_a_replayed_graph_draws_dropout_from_the_seed_and_the_step():
     flags = "--device cuda --dtype auto --compile true --dropout 0.2 --learning_rate 0 --val_size 0"
     first, again = logged(train(flags)), logged(train(flags, "again"))
     assert first == again and len(set(first)) == 4
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
+def test_compiling_on_a_cpu_changes_nothing():
+    model, device = make_gpt("llama"), Device(Options(device="cpu", dtype="float32"))
+    batches = Layout(packed=True, budget=99).micro_batches(random_examples(0))
+    expected = loss_and_gradient(Pass(model, device), batches)
+    assert_same(loss_and_gradient(fast.make_pass(model, device, compiled=True), batches), expected)
