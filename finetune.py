@@ -206,5 +206,6 @@ def main(options: Options) -> int:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # an answer may hold any text
     with short_errors():
         sys.exit(main(options))

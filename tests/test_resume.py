@@ -274,6 +274,12 @@ def test_two_hosts_that_see_different_checkpoints(monkeypatch):
     assert_close("run", train(RUN, "unbroken"))
 
 
+def test_two_hosts_that_share_a_folder(monkeypatch):
+    stop_at(4, RUN, monkeypatch)
+    assert [status for _, status in on_two_hosts(f"{RUN} --parallel fsdp", (".", "."))] == [0, 0]
+    assert_close("run", train(RUN, "unbroken"))
+
+
 def test_when_one_of_two_hosts_dies_the_other_exits():
     import psutil
 
