@@ -97,11 +97,19 @@ def test_kills_at_random_moments_change_nothing():
             events = [path.name.split(".")[3] for path in Path("run").glob("tensorboard/events*")]
             return any(int(made) > since for made in events) and any(Path("run").glob("checkpoints/.*.partial"))
 
+        def is_frozen_in_a_save(process=process, is_saving=is_saving):
+            process.send_signal(signal.SIGSTOP)
+            time.sleep(0.005)
+            return is_saving() or process.send_signal(signal.SIGCONT)
+
         if kill % 10 == 9:
             time.sleep(draw.uniform(0, 2))  # while it starts up
         else:
             wait_for(is_saving, process)
-            time.sleep(draw.uniform(0, 0.08) * (kill % 3 > 0))
+            if kill % 3:
+                time.sleep(draw.uniform(0, 0.08))
+            else:
+                wait_for(is_frozen_in_a_save, process)
         process.kill()
         assert process.wait() == -signal.SIGKILL
         mid_save += any(Path("run").glob("checkpoints/.*.partial"))
@@ -230,8 +238,10 @@ def test_sigterm_stops_all_ranks_together_and_a_second_job_is_refused():
 
 @pytest.mark.parametrize("presses", [1, 2])
 def test_ctrl_c_saves_and_a_second_one_quits_at_once(presses):
-    process = start("--max_steps 100000")
+    make_rows(2000)  # an update takes long enough for both presses to land in it
+    process = start("--max_steps 100000 --batch_size 2000")
     wait_for(has_trained, process)
+    time.sleep(0.1)
     process.send_signal(signal.SIGINT)
     if presses == 2:
         next(line for line in process.stderr if "Stopping" in line)
