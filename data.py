@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prepared import Split
+from splits import Split
 from util import NO_LABEL
 
 

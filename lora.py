@@ -1,6 +1,5 @@
 """LoRA: a frozen layer plus a trained low-rank update, and trained rows in a frozen embedding."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -8,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from config import Options
+from device import whole
 from formats.adapter import ROWS, A, Adapter, B
-from formats.architectures import split_rows, tensor_shapes, their_layers
+from formats.architectures import is_in_a_block, split_rows, their_layers, their_matrices
 from formats.weights import TABLES, Weights, generator_for
 from model import GPT
 from util import UserError
@@ -56,11 +56,7 @@ class TrainedRows(nn.Module):
 def new_adapter(weights: Weights, options: Options) -> Adapter:
     """An adapter that changes nothing yet: A is random and B is zero."""
     config, rank = weights.config, options.lora_rank
-    linear: dict[str, tuple[int, int]] = {}  # their layer -> (out, in)
-    for name, shape in tensor_shapes(config).items():
-        if ".h." in name and len(shape) == 2:
-            parts = split_rows(config, name.removesuffix(".weight"), torch.arange(shape[0]))
-            linear |= {part: (len(rows), shape[1]) for part, rows in parts.items()}
+    linear = {part: shape for part, shape in their_matrices(config).items() if is_in_a_block(part)}
     known = sorted({part.rpartition(".")[2] for part in linear})
     tensors: dict[str, Tensor] = {}
     for target in known if options.lora_targets in ((), ("all-linear",)) else options.lora_targets:
@@ -94,8 +90,8 @@ def adapt(model: GPT, layer: str, adapter: Adapter) -> None:
         model.set_submodule(layer, TrainedRows(base.weight, adapter.token_ids, adapter.tensors[parts[0] + ROWS]))
 
 
-def trained_adapter(model: GPT, start: Adapter, whole: Callable[[Tensor], Tensor]) -> Adapter:
-    """The adapter as it is now. `whole` brings a parameter to the host."""
+def trained_adapter(model: GPT, start: Adapter) -> Adapter:
+    """The adapter as it is now. Under FSDP every rank must ask together."""
     tensors: dict[str, Tensor] = {}
     for layer, module in model.named_modules():
         if isinstance(module, LoRALinear):

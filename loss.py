@@ -11,7 +11,7 @@ from torch import Tensor
 from data import Batch, Layout, make_update
 from device import Device
 from model import GPT, Attend, causal_attention
-from prepared import Split
+from splits import Split
 from util import round_up
 
 

@@ -64,14 +64,12 @@ class AdamW:
             where = self.device.where if self.device.is_tuned else "cpu"
             steps_before = list(torch.full((len(group.weights),), count - 1.0, device=where))
             adamw(
-                *(
-                    [local(weight) for weight in group.weights],
-                    group.gradients,
-                    group.means,
-                    group.squares,
-                    [],
-                    steps_before,
-                ),
+                params=[local(weight) for weight in group.weights],
+                grads=group.gradients,
+                exp_avgs=group.means,
+                exp_avg_sqs=group.squares,
+                max_exp_avg_sqs=[],
+                state_steps=steps_before,
                 fused=self.device.is_tuned,
                 beta1=self.betas[0],
                 beta2=self.betas[1],

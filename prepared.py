@@ -1,7 +1,5 @@
 """Opens datasets as memory-mapped tokens and labels. A raw file is prepared on the way, and cached."""
 
-import hashlib
-import json
 import os
 import time
 from dataclasses import dataclass, replace
@@ -26,66 +24,8 @@ from preparing.writer import (
     template_for,
     write_folder,
 )
+from splits import Split, digest, join
 from util import UserError, read_json, say
-
-
-@dataclass
-class Question:
-    prompt_ids: list[int]  # all before the last trained answer
-    prompt: str  # the user's last turn
-    answers: list[str]  # every right answer; none for a document
-    sources: list[str]
-
-
-def digest(*facts: Any) -> str:
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
-
-
-class Split:
-    """Examples in Arrow batches. `places` has a row for each: its batch, its row there, its first token and its end."""
-
-    def __init__(self, batches: list[pa.RecordBatch], places: np.ndarray, fingerprint: str) -> None:
-        self.batches, self.places, self.fingerprint = batches, places, fingerprint
-        self.tokens = [[column(batch, name, np.int32, 3) for name in ("input_ids", "labels")] for batch in batches]
-        self.lengths: np.ndarray = (places[:, 3] - places[:, 2]).astype(np.int64)
-
-    def __len__(self) -> int:
-        return len(self.places)
-
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        batch, _, start, end = self.places[index].tolist()
-        input_ids, labels = self.tokens[batch]
-        return input_ids[start:end], labels[start:end]
-
-    def question(self, index: int) -> Question:
-        batch, row, _, _ = self.places[index].tolist()
-        prompt_length, *rest = json.loads(self.batches[batch].column("question")[row].as_py())
-        return Question(self[index][0][:prompt_length].tolist(), *rest)
-
-    def groups(self) -> np.ndarray:
-        """A hash of each example's prompt."""
-        every = [column(batch, "group", np.uint64)[: len(batch)] for batch in self.batches]
-        starts = np.cumsum([0, *map(len, every)])
-        return np.concatenate([np.zeros(0, np.uint64), *every])[starts[self.places[:, 0]] + self.places[:, 1]]
-
-    def where(self, keep: np.ndarray) -> "Split":
-        if keep.all():
-            return self
-        return Split(self.batches, self.places[keep], digest(self.fingerprint, np.packbits(keep).tobytes().hex()))
-
-    def first(self, count: int | None) -> "Split":
-        return self if count is None else self.where(np.arange(len(self)) < count)
-
-
-def join(splits: list[Split]) -> Split:
-    if len(splits) == 1:
-        return splits[0]
-    batches: list[pa.RecordBatch] = []
-    places = []
-    for split in splits:
-        places.append(split.places + [len(batches), 0, 0, 0])
-        batches += split.batches
-    return Split(batches, np.concatenate(places), digest([split.fingerprint for split in splits]))
 
 
 def read_meta(folder: Path) -> dict[str, Any]:

@@ -28,11 +28,12 @@ from formats.weights import Weights, merged
 from generate import NOT_FINITE
 from loading import build_model, open_pretrained
 from loss import summed_loss
-from prepared import Question, Split, open_for_scoring
+from prepared import open_for_scoring
 from preparing.labels import Labeller
 from scoring import metrics
 from scoring.predict import predict
 from scoring.shots import draw_shots, with_shots
+from splits import Question, Split
 from util import UserError, say, short_errors, write_atomically
 
 
@@ -44,9 +45,6 @@ class Entry:
     split: Split
     template: Template
     context: int
-
-    def questions(self) -> list[Question]:
-        return [self.split.question(index) for index in range(len(self.split))]
 
     def labeller(self, options: config.Options) -> Labeller:
         return Labeller(self.template, options, self.context)
@@ -60,7 +58,7 @@ def open_entry(init: str, options: config.Options) -> Entry:
 
 def keep_common_rows(entries: list[Entry]) -> None:
     """A row may fit one model's context and not the other's."""
-    keys = [[(question.prompt, *question.answers) for question in entry.questions()] for entry in entries]
+    keys = [[(question.prompt, *question.answers) for question in entry.split.questions()] for entry in entries]
     common = Counter(keys[0]) & Counter(keys[1])
     if not common:
         raise UserError("no row fits both the model and the baseline; score them apart")
@@ -97,7 +95,7 @@ def score(entry: Entry, device: Device, options: config.Options) -> tuple[dict[s
         figures |= {"loss": total / labels, "perplexity": math.exp(total / labels)}
     if not (names := metrics.answer_metrics(options)) and not options.predictions:
         return figures, []
-    questions = entry.questions()
+    questions = entry.split.questions()
     predictions = predict(model, entry.template, device, questions, options)
     marks = metrics.mark(questions, predictions, names)
     rows = [
@@ -140,14 +138,14 @@ def main(options: config.Options) -> None:
     if options.baseline:
         keep_common_rows(entries)
     if metrics.answer_metrics(options) or options.predictions:
-        metrics.check_questions(entries[0].questions(), options)
+        metrics.check_questions(entries[0].split.questions(), options)
     (figures, *baseline), rows = zip(*(score(entry, device, options) for entry in entries), strict=True)
     if baseline:
         say(side_by_side(baseline[0], figures))
     if device.rank == 0:
         print(json.dumps(figures | ({"baseline": baseline[0]} if baseline else {})), flush=True)
     if options.predictions:
-        device.on_main(lambda: write_predictions(path, entries[0].questions(), list(rows)))
+        device.on_main(lambda: write_predictions(path, entries[0].split.questions(), list(rows)))
     device.close()
 
 

@@ -87,12 +87,22 @@ def sync_to_disk(path: Path) -> None:
             os.close(descriptor)
 
 
-def write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.partial")
-    draft.write_text(text, encoding="utf-8")
-    sync_to_disk(draft)
-    draft.replace(path)
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yields a draft to write, which replaces `path` once it is on disk."""
+    yield draft_of(path)
+    sync_to_disk(draft_of(path))
+    draft_of(path).replace(path)
     sync_to_disk(path.parent)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with atomic_file(path) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
 def remove_folder(folder: Path) -> None:
@@ -101,10 +111,6 @@ def remove_folder(folder: Path) -> None:
     shutil.rmtree(hidden, ignore_errors=True)
     if folder.exists():
         shutil.rmtree(folder.rename(hidden))
-
-
-def draft_of(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.partial")
 
 
 def start_draft(folder: Path) -> Path:

@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors import safe_open
 from torch import Tensor
 
-from formats.architectures import split_rows, tensor_shapes
+from formats.architectures import is_in_a_block, split_rows, their_matrices
 from formats.tensor_files import open_safetensors, write_safetensors
 from model import GPTConfig
 from util import UserError, read_json
@@ -56,13 +56,10 @@ class Adapter:
 
     def check_fits(self, config: GPTConfig) -> None:
         fitting: dict[str, tuple[int, int]] = {}
-        for name, shape in tensor_shapes(config).items():
-            if len(shape) == 2:
-                layer = name.removesuffix(".weight")
-                for part, rows in split_rows(config, layer, Tensor(shape[0])).items():
-                    fitting[part + ROWS] = (len(self.token_ids), shape[1])
-                    if ".h." in layer:
-                        fitting |= {part + A: (self.rank, shape[1]), part + B: (len(rows), self.rank)}
+        for part, (out, width) in their_matrices(config).items():
+            fitting[part + ROWS] = (len(self.token_ids), width)
+            if is_in_a_block(part):
+                fitting |= {part + A: (self.rank, width), part + B: (out, self.rank)}
         for name, tensor in self.tensors.items():
             if fitting.get(name) != tensor.shape:
                 raise UserError(

@@ -10,7 +10,7 @@ from model import GPT, GPTConfig
 from util import UserError
 
 LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
-GELUS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu": "gelu"}
+GELUS = ("gelu", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")  # the first is exact, and the others use tanh
 # Settings that we implement in their usual value only.
 USUAL = {
     "scale_attn_weights": True,
@@ -60,7 +60,7 @@ def read_gpt2_config(theirs: dict[str, Any]) -> GPTConfig:
         n_embd=theirs["n_embd"],
         n_hidden=theirs.get("n_inner") or 0,
         norm_eps=theirs.get("layer_norm_epsilon", 1e-5),
-        activation="gelu" if GELUS[activation] == "gelu" else "gelu_tanh",
+        activation="gelu" if activation == "gelu" else "gelu_tanh",
         tied_head=theirs.get("tie_word_embeddings", True),
     )
 
@@ -157,6 +157,20 @@ def split_rows(config: GPTConfig, layer: str, tensor: Tensor) -> dict[str, Tenso
         heads = (config.n_head, config.n_kv_head, config.n_kv_head)
         return dict(zip(parts, tensor.split([count * config.head_size for count in heads]), strict=True))
     return dict(zip(parts, tensor.chunk(len(parts)), strict=True))
+
+
+def their_matrices(config: GPTConfig) -> dict[str, tuple[int, int]]:
+    """The (out, in) of each of their linear and embedding layers."""
+    matrices: dict[str, tuple[int, int]] = {}
+    for name, shape in tensor_shapes(config).items():
+        if len(shape) == 2:
+            parts = split_rows(config, name.removesuffix(".weight"), torch.arange(shape[0]))
+            matrices |= {part: (len(rows), shape[1]) for part, rows in parts.items()}
+    return matrices
+
+
+def is_in_a_block(their_layer: str) -> bool:
+    return their_layer.startswith(("transformer.h.", "model.layers."))
 
 
 def is_transposed(config: GPTConfig, name: str) -> bool:

@@ -11,7 +11,7 @@ from formats.architectures import tensor_shapes, to_theirs, write_config
 from formats.templates import Template
 from formats.tensor_files import write_safetensors
 from formats.weights import Weights
-from util import sync_to_disk
+from util import atomic_file
 
 SHARD_BYTES = 4 * 10**9  # the host holds one shard at a time
 
@@ -54,8 +54,5 @@ def write_state_dict(path: Path, weights: Weights, layout: dict[str, tuple[str, 
     tensors = {name: weights.read(name).clone() for name in tensor_shapes(weights.config)}
     tensors.setdefault("lm_head.weight", tensors["transformer.wte.weight"])
     state = {name: (tensors[ours].T if flip else tensors[ours]).contiguous() for name, (ours, flip) in layout.items()}
-    draft = path.with_name(f".{path.name}.partial")
-    with draft.open("wb") as file:
+    with atomic_file(path) as draft, draft.open("wb") as file:
         torch.save(state, file)
-    sync_to_disk(draft)
-    draft.replace(path)

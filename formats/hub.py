@@ -7,7 +7,7 @@ from pathlib import Path
 from util import UserError
 
 # A cached model opens offline even if the cache has no record that it lacks these.
-OFTEN_ABSENT = ("chat_template.jinja", "generation_config.json", "special_tokens_map.json", "added_tokens.json")
+OFTEN_ABSENT = ("chat_template.jinja", "generation_config.json", "special_tokens_map.json")
 
 
 def model_folder(folder: Path) -> Path:

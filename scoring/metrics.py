@@ -11,9 +11,9 @@ from config import METRICS, Options
 from device import Device
 from formats.templates import Template
 from model import GPT
-from prepared import Question
 from scoring.candidates import read_candidates
 from scoring.predict import Prediction, predict
+from splits import Question
 from util import UserError, say
 
 HITS = [name for name in METRICS if name.startswith("hits@")]

@@ -13,8 +13,8 @@ from formats.templates import Template
 from generate import answer_batch, context_of, in_batches, rows_that_fit
 from loss import Abandoned
 from model import GPT
-from prepared import Question
 from scoring.candidates import answer_trie, rank, read_candidates, source_trie
+from splits import Question
 
 
 class Prediction(NamedTuple):

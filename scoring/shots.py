@@ -10,9 +10,10 @@ import numpy as np
 from config import Options
 from formats.examples import Example, rows_in, to_example
 from formats.sources import find_source, is_prepared
-from prepared import Split, read_meta
+from prepared import read_meta
 from preparing.labels import Labelled, Labeller, last_user_text
 from preparing.writer import make_chunk
+from splits import Split
 from util import UserError, say
 
 

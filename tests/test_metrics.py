@@ -11,9 +11,9 @@ from toy_tokenizer import CHATML
 from formats.templates import load_template, user_message
 from formats.tokenizer import load_tokenizer
 from loss import Abandoned
-from prepared import Question
 from scoring import candidates, metrics
 from scoring.predict import Prediction, predict
+from splits import Question
 from util import UserError
 
 LIST = ["Yes", "Yes please", "Yesterday", "No", "Not", "a", "ab", "abc", "b", "café", "the task", "<|endoftext|>"]

@@ -22,7 +22,7 @@ class Report:
     """Does nothing on ranks other than 0."""
 
     def __init__(self, folder: Path, step: int, steps: int, metrics_bytes: int) -> None:
-        self.folder, self.active = folder, is_main_rank()
+        self.active = is_main_rank()
         self.smooth_loss: float | None = None
         if not self.active:
             return

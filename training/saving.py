@@ -28,7 +28,7 @@ def current_weights(job: Job) -> Weights:
     if job.device.any(not finite):
         raise UserError("the weights are no longer finite, so they are not saved; lower --learning_rate")
     if job.start.adapter:
-        return replace(job.start, adapter=lora.trained_adapter(job.model, job.start.adapter, whole))
+        return replace(job.start, adapter=lora.trained_adapter(job.model, job.start.adapter))
     return replace(job.start, read=lambda name: whole(job.optimizer.parameters[name]))
 
 

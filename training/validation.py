@@ -40,7 +40,7 @@ def validate(job: Job, stop: Callable[[], bool]) -> None:
             if "perplexity" in job.options.metrics:
                 figures["perplexity"] = math.exp(min(figures["val_loss"], 700))
             if answer_metrics(job.options):
-                questions = [split.question(index) for index in range(len(split))]
+                questions = split.questions()
                 options = replace(job.options, batch_size=None)  # that one counts an update's examples
                 if job.progress.step == 0:
                     check_questions(questions, options)
