@@ -2,12 +2,34 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from splits import Split
 from util import NO_LABEL
+
+
+def column(batch: pa.RecordBatch, name: str, kind: Any, buffer: int = 1) -> np.ndarray:
+    """A view of one of a column's buffers. Of a list column, buffer 1 holds the offsets and buffer 3 the values."""
+    return np.frombuffer(batch.column(name).buffers()[buffer] or b"", kind)
+
+
+class Split:
+    """Examples in Arrow batches. `places` has a row for each: its batch, its row there, its first token and its end."""
+
+    def __init__(self, batches: list[pa.RecordBatch], places: np.ndarray) -> None:
+        self.batches, self.places = batches, places
+        self.tokens = [[column(batch, name, np.int32, 3) for name in ("input_ids", "labels")] for batch in batches]
+        self.lengths: np.ndarray = (places[:, 3] - places[:, 2]).astype(np.int64)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        batch, _, start, end = self.places[index].tolist()
+        input_ids, labels = self.tokens[batch]
+        return input_ids[start:end], labels[start:end]
 
 
 class Example(NamedTuple):

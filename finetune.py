@@ -6,15 +6,16 @@ python finetune.py --dataset my.csv --init HuggingFaceTB/SmolLM2-135M --use_peft
 torchrun --nproc-per-node 4 finetune.py
 """
 
-import config
+import flags
 
 if __name__ == "__main__":
-    options = config.from_command_line("finetune", __doc__)
+    options = flags.from_command_line("finetune", __doc__)
 
 import math
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -23,8 +24,8 @@ import torch
 from config import Options
 from data import Update, indices_of_update, make_update
 from device import Device, is_out_of_memory
+from inference import metrics
 from loss import Abandoned
-from scoring import metrics
 from training.job import Job, open_job
 from training.report import print_summary
 from training.saving import checkpoint_is_due, go_back_to_the_best, mark_finished, save_checkpoint, save_model
@@ -187,7 +188,7 @@ def finish(job: Job) -> dict[str, Any]:
 def main(options: Options) -> int:
     """Returns the exit status: 0, or 128 plus the signal that stopped the run."""
     stopper = Stopper(options.max_time)
-    options.init = options.init or "gpt2"
+    options = replace(options, init=options.init or "gpt2")
     folder_is_new = not options.output_dir
     metrics.check_options(options)
     with Device(options) as device, open_job(options, device) as job:

@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data import Batch, Layout, make_update
+from data import Batch, Layout, Split, make_update
 from device import Device
 from model import GPT, Attend, causal_attention
-from splits import Split
 from util import round_up
 
 

@@ -4,10 +4,10 @@ python prepare_alpaca.py
 python prepare_alpaca.py my_examples.csv --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
-import config
+import flags
 
 if __name__ == "__main__":
-    options = config.from_command_line("prepare", __doc__)
+    options = flags.from_command_line("prepare", __doc__)
 
 import sys
 from itertools import groupby
@@ -15,10 +15,11 @@ from pathlib import Path
 
 import numpy as np
 
-from formats.sources import DATA_FOLDER, Source, find_source, is_prepared
-from formats.tokenizer import Tokenizer, load_tokenizer
-from prepared import Prepared, lock_on, read_folder, read_meta, summary
-from preparing.writer import template_for, write_folder
+from config import Options
+from corpus.open import Prepared, lock_on, read_folder, read_meta, summary
+from corpus.sources import DATA_FOLDER, Source, find_source, is_prepared
+from corpus.write import template_for, write_folder
+from pretrained.tokenizer import Tokenizer, load_tokenizer
 from util import NO_LABEL, UserError, command_line, short_errors
 
 
@@ -57,12 +58,12 @@ def check_replaceable(folder: Path) -> None:
         raise UserError(f"{folder} holds files that prepare did not write; choose another --output_dir")
 
 
-def tokenizer_name(options: config.Options) -> str:
+def tokenizer_name(options: Options) -> str:
     init = options.init or "gpt2"
     return options.tokenizer or ("gpt2" if init == "scratch" or Path(init).is_file() else init)
 
 
-def main(options: config.Options) -> None:
+def main(options: Options) -> None:
     sources = [find_source(dataset) for dataset in options.dataset]
     validation = [find_source(dataset) for dataset in options.val_dataset]
     if len(sources + validation) > 1 and not all(source.train for source in sources + validation):

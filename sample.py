@@ -5,27 +5,28 @@ python sample.py --init runs/x --chat
 python sample.py --init runs/x --prompts questions.txt > answers.jsonl
 """
 
-import config
+import flags
 
 if __name__ == "__main__":
-    options = config.from_command_line("sample", __doc__)
+    options = flags.from_command_line("sample", __doc__)
 
 import json
 import sys
 from collections.abc import Iterator
 from itertools import chain
 
+from config import Options
+from corpus.examples import Example, as_text, read_examples
+from corpus.labels import last_user_text
 from device import Device
-from formats.examples import Example, as_text, read_examples
-from formats.templates import Message, Template, user_message
-from generate import check_prompts, context_of, generate, stream
-from loading import load_for_inference
+from inference.generate import check_prompts, context_of, generate, stream
 from model import GPT
-from preparing.labels import last_user_text
+from pretrained.build import load_for_inference
+from pretrained.template import Message, Template, user_message
 from util import UserError, say, short_errors
 
 
-def print_answer(model: GPT, template: Template, device: Device, prompt: list[int], options: config.Options) -> str:
+def print_answer(model: GPT, template: Template, device: Device, prompt: list[int], options: Options) -> str:
     """Prints it as it is written. A character can span tokens, and decodes as U+FFFD until its last has come."""
     tokens, text, shown = [], "", 0
     for _, token in stream(model, template, device, {0: prompt}, options):
@@ -51,7 +52,7 @@ def typed_lines() -> Iterator[str]:
         yield line.rstrip("\r\n")
 
 
-def chat(model: GPT, template: Template, device: Device, options: config.Options) -> None:
+def chat(model: GPT, template: Template, device: Device, options: Options) -> None:
     context = context_of(model, options)
     longest = context - min(options.max_new_tokens, context // 2)  # the history must leave room for an answer
     history: list[Message] = []
@@ -78,7 +79,7 @@ def unanswered(example: Example) -> list[Message]:
     return messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
 
 
-def answer_file(path: str, device: Device, options: config.Options) -> None:
+def answer_file(path: str, device: Device, options: Options) -> None:
     examples = list(read_examples(path, options, need_answers=False))
     if not examples:
         raise UserError(f"{path} holds no prompt")
@@ -93,7 +94,7 @@ def answer_file(path: str, device: Device, options: config.Options) -> None:
         print(json.dumps({"prompt": last_user_text(unanswered(example)), "answer": answer}, ensure_ascii=False))
 
 
-def one_message(options: config.Options) -> Message:
+def one_message(options: Options) -> Message:
     if options.prompt is None and sys.stdin.isatty():
         say("Type a prompt, then Ctrl-D. Or see --prompt and --chat.")
     prompt = sys.stdin.read().rstrip("\r\n") if options.prompt is None else options.prompt
@@ -102,7 +103,7 @@ def one_message(options: config.Options) -> Message:
     return user_message(as_text(prompt, "the prompt"), as_text(options.input, "the input"))
 
 
-def main(options: config.Options) -> None:
+def main(options: Options) -> None:
     if options.prompts and (options.prompt or options.input or options.chat):
         raise UserError("--prompts answers a file, and cannot go with --prompt, --input or --chat; drop one")
     if options.temperature == 0 and (options.top_k > 1 or options.top_p < 1):

@@ -4,10 +4,10 @@ python score.py --init runs/x --dataset test.jsonl --metrics loss,exact_match,f1
 python score.py --init runs/x --dataset test.jsonl --metrics f1 --baseline gpt2 --predictions predictions.jsonl
 """
 
-import config
+import flags
 
 if __name__ == "__main__":
-    options = config.from_command_line("score", __doc__)
+    options = flags.from_command_line("score", __doc__)
 
 import json
 import math
@@ -20,20 +20,21 @@ from typing import Any
 import numpy as np
 
 import fast
-import memory
+from config import Options
+from corpus.labels import Labeller
+from corpus.open import open_for_scoring
+from corpus.split import PreparedSplit, Question
 from device import Device
-from formats.hub import newest_run
-from formats.templates import Template
-from formats.weights import Weights, merged
-from generate import NOT_FINITE
-from loading import build_model, open_pretrained
+from inference import memory, metrics
+from inference.generate import NOT_FINITE
+from inference.predict import predict
+from inference.shots import draw_shots, with_shots
 from loss import summed_loss
-from prepared import open_for_scoring
-from preparing.labels import Labeller
-from scoring import metrics
-from scoring.predict import predict
-from scoring.shots import draw_shots, with_shots
-from splits import Question, Split
+from pretrained.build import build_model
+from pretrained.hub import newest_run
+from pretrained.open import open_pretrained
+from pretrained.read import Weights, merged
+from pretrained.template import Template
 from util import UserError, say, short_errors, write_atomically
 
 
@@ -42,15 +43,15 @@ class Entry:
     """A model whose weights are not read yet, and the examples in its own tokens."""
 
     weights: Weights
-    split: Split
+    split: PreparedSplit
     template: Template
     context: int
 
-    def labeller(self, options: config.Options) -> Labeller:
+    def labeller(self, options: Options) -> Labeller:
         return Labeller(self.template, options, self.context)
 
 
-def open_entry(init: str, options: config.Options) -> Entry:
+def open_entry(init: str, options: Options) -> Entry:
     weights, tokenizer = open_pretrained(init, options)
     context = options.context_length or weights.config.block_size
     return Entry(weights, *open_for_scoring(options, tokenizer, context), context)
@@ -83,7 +84,7 @@ def check_writable(path: Path) -> None:
     tempfile.TemporaryFile(dir=path.parent).close()
 
 
-def score(entry: Entry, device: Device, options: config.Options) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def score(entry: Entry, device: Device, options: Options) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The figures, and each row's prediction with its marks."""
     model = build_model(merged(entry.weights), device, options, train=False)
     figures: dict[str, Any] = {"examples": len(entry.split)}
@@ -124,7 +125,7 @@ def side_by_side(before: dict[str, Any], after: dict[str, Any]) -> str:
     return "\n".join("{:<22}{:<18}{}".format(*row) for row in [("", "baseline", "model"), *rows])
 
 
-def main(options: config.Options) -> None:
+def main(options: Options) -> None:
     metrics.check_options(options)
     device = Device(replace(options, parallel="ddp"))  # a config file may be a training run's
     path = Path(options.predictions or "")

@@ -19,11 +19,12 @@ import torch
 import transformers
 
 import config
+from corpus.examples import read_examples
 from device import Device
-from formats.examples import read_examples
-from formats.templates import Template
-from generate import context_of, generate
-from loading import load_for_inference
+from flags import parse
+from inference.generate import context_of, generate
+from pretrained.build import load_for_inference
+from pretrained.template import Template
 
 
 def their_answers(
@@ -46,7 +47,7 @@ def timed(work: Callable[[], list[str]]) -> tuple[float, list[str]]:
 
 
 def main() -> None:
-    options = config.parse("score", ["--init=gpt2", "--dataset=sample", "--max_new_tokens=64", *sys.argv[1:]], __doc__)
+    options = parse("score", ["--init=gpt2", "--dataset=sample", "--max_new_tokens=64", *sys.argv[1:]], __doc__)
     device = Device(options)
     transformers.logging.disable_progress_bar()
     model, template = load_for_inference(options.init, options, device)

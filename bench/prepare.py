@@ -20,7 +20,7 @@ REPEATS = 3
 # It builds its encoding from the model's files as we do, since tiktoken's own download is often blocked.
 USUAL_SCRIPT = """
 import sys, pandas, torch
-from formats.tokenizer import load_tokenizer
+from pretrained.tokenizer import load_tokenizer
 encode = load_tokenizer("gpt2").encode
 table = pandas.read_parquet(sys.argv[1])
 rows = [(encode(text), encode(output)) for text, output in zip(table["text"], table["output"])]
@@ -28,7 +28,7 @@ rows = [(encode(text), encode(output)) for text, output in zip(table["text"], ta
 # All that finetune.py does with its data before the first update.
 OPEN_FOR_TRAINING = """
 import sys, time, config, prepared
-from formats.tokenizer import load_tokenizer
+from pretrained.tokenizer import load_tokenizer
 tokenizer, start = load_tokenizer("gpt2"), time.perf_counter()
 prepared.open_datasets(config.Options(dataset=(sys.argv[1],)), tokenizer, 1024)
 print(time.perf_counter() - start)

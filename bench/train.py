@@ -20,16 +20,16 @@ import pyarrow as pa
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-import config
+from corpus.open import open_datasets
+from corpus.split import PreparedSplit
 from data import indices_of_update
 from device import Device
 from fast import make_pass
-from formats.tokenizer import load_tokenizer
-from loading import load_for_inference
+from flags import parse
+from inference.memory import make_layout
 from loss import summed_loss
-from memory import make_layout
-from prepared import open_datasets
-from splits import Split
+from pretrained.build import load_for_inference
+from pretrained.tokenizer import load_tokenizer
 from training.recipe import Recipe
 from training.report import read_metrics
 
@@ -84,16 +84,16 @@ def time_ours(folder: Path, caches: Path) -> Timing:
     )
 
 
-def loss_of(saved: Path, val: Split) -> float:
+def loss_of(saved: Path, val: PreparedSplit) -> float:
     """TRL reports a mean of its batches' means, so its saved model is scored as ours is."""
-    options = config.parse("finetune", FLAGS)
+    options = parse("finetune", FLAGS)
     device = Device(options)
     model = load_for_inference(str(saved), options, device)[0]
     total, labels = summed_loss(make_pass(model, device), val, make_layout(device, 2048))
     return total / labels
 
 
-def time_peer(peer: str, job: Path, val: Split, folder: Path, caches: Path) -> Timing:
+def time_peer(peer: str, job: Path, val: PreparedSplit, folder: Path, caches: Path) -> Timing:
     folder.mkdir()
     started, _, ended = run([str(ROOT / "bench" / "peers.py"), peer, str(job), str(folder)], caches)
     result = json.loads((folder / "marks.json").read_text())
@@ -110,10 +110,10 @@ def write_examples(path: Path, examples: list[Any]) -> str:
     return str(path)
 
 
-def write_job(ours: Path, scratch: Path) -> tuple[Path, Split]:
+def write_job(ours: Path, scratch: Path) -> tuple[Path, PreparedSplit]:
     """The resolved options of our run, with its examples in the order that it took them; and its validation set."""
     job = json.loads((ours / "config.json").read_text())
-    data = open_datasets(config.parse("finetune", FLAGS), load_tokenizer(job["tokenizer"]), job["context_length"])
+    data = open_datasets(parse("finetune", FLAGS), load_tokenizer(job["tokenizer"]), job["context_length"])
     steps, train, val = range(job["max_steps"]), data.train, next(iter(data.val.values()))
     order = [index for step in steps for index in indices_of_update(len(train), job["batch_size"], job["seed"], step)]
     recipe = Recipe(**{field.name: job[field.name] for field in fields(Recipe)})

@@ -15,7 +15,8 @@ from tiny import ROOT, command, launch, logged, make_model, make_rows, options_f
 import config
 import loss
 from device import Device, choose_device, choose_dtype
-from memory import micro_batch_tokens
+from flags import parse
+from inference.memory import micro_batch_tokens
 from model import GPTConfig
 from util import UserError
 
@@ -137,18 +138,16 @@ def test_a_folder_that_cannot_take_the_run_is_found_before_training(monkeypatch)
 def test_defaults_then_files_then_flags():
     Path("a.py").write_text("import math\n_half = 4\nbatch_size = 2 * _half\nseed = 1\nuse_peft = True\ndropout = 0.1")
     Path("b.py").write_text("seed = 2\ndataset = ['x', 'y']\ncompile = False")
-    options = config.parse("finetune", ["--use-peft", "false", "--truncate", "a.py", "b.py", "--dropout=0.2"])
+    options = parse("finetune", ["--use-peft", "false", "--truncate", "a.py", "b.py", "--dropout=0.2"])
     assert (options.batch_size, options.seed, options.dropout, options.dataset) == (8, 2, 0.2, ("x", "y"))
     assert (options.use_peft, options.truncate, options.compile) == (False, True, "false")
-    assert config.parse("finetune", ["--model-name", "m"]).init == "m"
+    assert parse("finetune", ["--model-name", "m"]).init == "m"
     assert [config.seconds_in(text) for text in ("45m", "2h", "01:02:03:04")] == [2700, 7200, 93784]
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "configs").glob("*.py")), ids=lambda file: file.name)
 def test_the_bundled_configs_parse_from_any_folder(file):
-    assert (
-        config.parse("finetune", [f"configs/{file.name}"]) == config.parse("finetune", [str(file)]) != config.Options()
-    )
+    assert parse("finetune", [f"configs/{file.name}"]) == parse("finetune", [str(file)]) != config.Options()
 
 
 @pytest.mark.parametrize(

@@ -20,12 +20,12 @@ from tiny import ROOT
 from toy_tokenizer import make_tokenizer
 
 from config import Options
-from formats.examples import read_examples
-from formats.rows import MAX_ROW_CHARACTERS
-from formats.sources import find_source
-from formats.tokenizer import load_tokenizer
-from prepared import open_for_scoring
-from scoring.candidates import read_candidates
+from corpus.examples import read_examples
+from corpus.open import open_for_scoring
+from corpus.rows import MAX_ROW_CHARACTERS
+from corpus.sources import find_source
+from inference.candidates import read_candidates
+from pretrained.tokenizer import load_tokenizer
 from util import UserError, say_once
 
 HEADER = ["instruction", "input", "output"]
@@ -288,8 +288,8 @@ HUB_FILES = {
 }
 ASK_THE_HUB = """
 import sys
-from formats.examples import rows_in
-from formats.sources import find_source
+from corpus.examples import rows_in
+from corpus.sources import find_source
 for name in sys.argv[1:]:
     try:
         source = find_source(name)

@@ -13,11 +13,11 @@ import transformers
 from tiny import ROOT, needs_cuda
 from toy_tokenizer import make_tokenizer
 
-import decoder
-import generate
 from config import Options
 from device import Device
-from loading import build_model, load_for_inference, open_pretrained
+from inference import decoder, generate
+from pretrained.build import build_model, load_for_inference
+from pretrained.open import open_pretrained
 from util import UserError
 
 PLAIN = Options(device="cpu", dtype="float32", max_new_tokens=12)
@@ -195,9 +195,9 @@ def test_replayed_answers_equal_the_plain_ones(tmp_path, family, temperature):
 ON_QAIC = """
 import sys
 from dataclasses import replace
-import generate
-from scoring import candidates
-from loading import load_for_inference
+from inference import generate
+from inference import candidates
+from pretrained.build import load_for_inference
 from config import Options
 from device import Device
 

@@ -13,10 +13,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tiny import ARCHITECTURES, logged, logits_of, make_model, make_rows, options_for, reload, saved_weights, train
 
-import formats.export
+import pretrained.write
 from device import Device
-from loading import load_for_inference
 from model import GPT, GPTConfig, KVCache
+from pretrained.build import load_for_inference
 from util import UserError, strip_state_prefix
 
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -95,7 +95,7 @@ def test_sharded_folders_are_read_and_written(monkeypatch):
     Path("base/model.safetensors").unlink()
     theirs.save_pretrained("base", max_shard_size="100KB")
     make_rows()
-    monkeypatch.setattr(formats.export, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(pretrained.write, "SHARD_BYTES", 100_000)
     saved = train("--learning_rate 0") / "model"
     assert len(list(saved.glob("model-*.safetensors"))) > 1
     assert_same_logits(reload(saved), theirs)

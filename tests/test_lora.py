@@ -23,8 +23,9 @@ from tiny import (
 from toy_tokenizer import CHATML
 
 from device import Device
-from generate import generate
-from loading import build_model, load_for_inference, open_pretrained
+from inference.generate import generate
+from pretrained.build import build_model, load_for_inference
+from pretrained.open import open_pretrained
 from util import UserError
 
 

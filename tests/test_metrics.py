@@ -9,12 +9,12 @@ from test_generate import PLAIN, load, mixed_prompts, save_model
 from tiny import needs_cuda
 from toy_tokenizer import CHATML
 
-from formats.templates import load_template, user_message
-from formats.tokenizer import load_tokenizer
+from corpus.split import Question
+from inference import candidates, metrics
+from inference.predict import Prediction, predict
 from loss import Abandoned
-from scoring import candidates, metrics
-from scoring.predict import Prediction, predict
-from splits import Question
+from pretrained.template import load_template, user_message
+from pretrained.tokenizer import load_tokenizer
 from util import UserError
 
 LIST = ["Yes", "Yes please", "Yesterday", "No", "Not", "a", "ab", "abc", "b", "café", "the task", "<|endoftext|>"]
@@ -123,7 +123,7 @@ def test_a_choice_that_passes_the_context_is_left_out(tmp_path):
 def test_sources_are_ranked_after_the_models_own_answer(tmp_path, monkeypatch):
     peer, options = save_model(tmp_path), with_list(tmp_path, LIST)
     model, template, device = load(tmp_path)
-    monkeypatch.setattr("scoring.predict.answer_batch", lambda *_: {0: "Paris.<url>made up</url>"})
+    monkeypatch.setattr("inference.predict.answer_batch", lambda *_: {0: "Paris.<url>made up</url>"})
     encode = template.tokenizer.encode
     expected = exhaustive(peer, [4, 5, *encode("Paris.<url>")], {text: encode(f"{text}</url") for text in LIST})
     assert predict(model, template, device, [Question([4, 5], "", ["x"], ["No"])], options) == [("Paris.", expected)]

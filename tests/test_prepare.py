@@ -15,11 +15,13 @@ from toy_tokenizer import CHATML, make_tokenizer
 from transformers import AutoTokenizer
 
 import config
+import corpus.open as prepared
 import prepare_alpaca
-import prepared
-from formats.tokenizer import load_tokenizer
-from prepared import open_datasets, open_for_scoring
-from preparing import writer
+from corpus import write as writer
+from corpus.open import open_datasets, open_for_scoring
+from flags import parse
+from pretrained.tokenizer import load_tokenizer
+from pretrained.tokenizer_files import save_tokenizer
 from util import UserError
 
 PROMPT = (
@@ -39,16 +41,16 @@ def sums(count, start=0):
 
 
 def prepare(*arguments):
-    prepare_alpaca.main(config.parse("prepare", [*arguments, "--tokenizer", "toy"]))
+    prepare_alpaca.main(parse("prepare", [*arguments, "--tokenizer", "toy"]))
 
 
 def opened(*arguments, tokenizer="toy", model_context=1024):
-    options = config.parse("finetune", list(arguments))
+    options = parse("finetune", list(arguments))
     return open_datasets(options, load_tokenizer(tokenizer), options.context_length or model_context)
 
 
 def scored(*arguments, tokenizer="toy"):
-    return open_for_scoring(config.parse("score", list(arguments)), load_tokenizer(tokenizer), 1024)
+    return open_for_scoring(parse("score", list(arguments)), load_tokenizer(tokenizer), 1024)
 
 
 def prompts(split):
@@ -181,7 +183,7 @@ def test_scoring_takes_all_of_a_file_and_the_untrained_part_of_a_named_set():
 
 def test_completions_are_scored_with_the_template_that_the_model_was_trained_with():
     write_rows("a.jsonl", [{"prompt": "Say b.", "completion": "b"}])
-    opened("--dataset", "a.jsonl", "--template", "alpaca").template.save(Path("tuned"))
+    save_tokenizer(opened("--dataset", "a.jsonl", "--template", "alpaca").template, Path("tuned"))
     assert [scored("--dataset", "a.jsonl", tokenizer=name)[1].name for name in ("toy", "tuned")] == ["plain", "alpaca"]
 
 
@@ -279,8 +281,8 @@ def test_a_killed_prepare_leaves_nothing_that_looks_finished():
 
 
 ONE_RANK = """
-import config, prepared
-from formats.tokenizer import load_tokenizer
+import config, corpus.open as prepared
+from pretrained.tokenizer import load_tokenizer
 write = prepared.write_folder
 prepared.write_folder = lambda *arguments: (print("wrote"), write(*arguments))
 print(prepared.open_datasets(config.Options(dataset=("a.jsonl",)), load_tokenizer("toy"), 1024).train.fingerprint)

@@ -7,7 +7,7 @@ from test_generate import PLAIN, load, save_model, their_answer
 from toy_tokenizer import CHATML
 
 import sample
-from formats.templates import user_message
+from pretrained.template import user_message
 from util import UserError
 
 ALPACA_WITH_INPUT = (

@@ -13,7 +13,7 @@ from toy_tokenizer import CHATML
 
 import prepare_alpaca
 import score
-from formats.templates import user_message
+from pretrained.template import user_message
 from util import UserError
 
 ROWS = [{"question": f"What is {n}{' and 1' * n}?", "answer": f"It is {2 * n}"} for n in range(7)]

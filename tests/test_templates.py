@@ -10,10 +10,11 @@ from toy_tokenizer import CHATML, make_tokenizer
 from transformers import AutoTokenizer
 
 from config import Options
-from formats.examples import Example, to_example
-from formats.templates import load_template, user_message
-from formats.tokenizer import load_tokenizer
-from preparing.labels import Labeller
+from corpus.examples import Example, to_example
+from corpus.labels import Labeller
+from pretrained.template import load_template, user_message
+from pretrained.tokenizer import load_tokenizer
+from pretrained.tokenizer_files import save_tokenizer
 from util import UserError
 
 LLAMA3_STYLE = """{{- bos_token }}
@@ -154,7 +155,7 @@ def test_control_tokens_that_a_user_typed_stay_text(tmp_path, source):
 @pytest.mark.parametrize(("source", "name"), [(None, None), (None, "plain"), (None, "chat"), (LLAMA3_STYLE, None)])
 def test_the_saved_template_gives_the_trained_ids_in_transformers(tmp_path, source, name):
     template = toy_template(tmp_path / "base", source, name, ("<url>",), bos_token="<|endoftext|>", add_bos_token=True)
-    template.save(tmp_path / "saved")
+    save_tokenizer(template, tmp_path / "saved")
     again = load_template(load_tokenizer(str(tmp_path / "saved")), None)
     assert (again.name, again.source, again.stop_ids) == (template.name, template.source, template.stop_ids)
     assert again.tokenizer.fingerprint == template.tokenizer.fingerprint
@@ -236,7 +237,7 @@ def test_a_sentencepiece_answer_gains_no_space_and_there_is_one_bos(tmp_path, le
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     for name in (None, "alpaca"):
         template = load_template(load_tokenizer(str(tmp_path)), name)
-        template.save(tmp_path / "saved")
+        save_tokenizer(template, tmp_path / "saved")
         for messages in (chat("Is it?", "Yes"), chat("Is it?", "Yes", "Sure?", "Yes")):
             (example,) = label(template, messages)
             assert example.input_ids == their_ids(tmp_path / "saved", messages)
@@ -255,7 +256,7 @@ def test_gpt2_through_tiktoken_equals_its_tokenizer_file(tmp_path):
     tokenizer = real_tokenizer("gpt2")
     assert tokenizer.is_gpt2
     template, chance = load_template(tokenizer, None), random.Random(0)
-    template.save(tmp_path)
+    save_tokenizer(template, tmp_path)
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     pieces = ["the", " ", "  ", "\n", "\t", "'s", "é", "世", "🙂", "2024", ":", ")", "\r\n", "\xa0", "{}"]
     for _ in range(300):
@@ -269,7 +270,7 @@ def test_gpt2_through_tiktoken_equals_its_tokenizer_file(tmp_path):
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "mistral", "qwen3"])  # qwen2 always gets Qwen2Tokenizer
 def test_smollm2_is_saved_so_that_transformers_follows_its_tokenizer_file(tmp_path, model_type):
     template = load_template(real_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct"), None)
-    template.save(tmp_path)
+    save_tokenizer(template, tmp_path)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))  # which also picks a class
     messages = chat("Sum these:\n\n1.  12\n2.  30", "It is  42.")  # the class GPT2Tokenizer splits these otherwise
     (example,) = label(template, messages)

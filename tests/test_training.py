@@ -151,9 +151,9 @@ def test_the_schedule_warms_up_and_ends_at_a_tenth():
     ],
 )
 def test_the_batch_and_the_length_of_a_run(flags, size, batch_size, steps):
-    import config
+    from flags import parse
 
-    recipe = make_recipe(config.parse("finetune", flags.split()), size, 10)
+    recipe = make_recipe(parse("finetune", flags.split()), size, 10)
     assert (recipe.batch_size, recipe.max_steps) == (batch_size, steps)
 
 

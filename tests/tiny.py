@@ -14,11 +14,11 @@ import transformers
 from safetensors.torch import load_file
 from toy_tokenizer import make_tokenizer
 
-import config
 import finetune
+from corpus.open import open_datasets
 from data import indices_of_update
-from formats.tokenizer import load_tokenizer
-from prepared import open_datasets
+from flags import parse
+from pretrained.tokenizer import load_tokenizer
 
 ROOT = Path(__file__).parent.parent
 ARCHITECTURES = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
@@ -66,7 +66,7 @@ def make_rows(count=13, path="rows.jsonl", seed=0):
 
 
 def options_for(flags=""):
-    return config.parse("finetune", COMMON + flags.split())
+    return parse("finetune", COMMON + flags.split())
 
 
 def train(flags="", out="run"):

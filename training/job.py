@@ -9,23 +9,22 @@ from typing import Any
 
 import torch
 
-import checkpoint
 import fast
-import lora
-from checkpoint import Progress
 from config import Options
+from corpus.open import Datasets, open_datasets
 from data import Layout
 from device import Device, reuse_freed_memory
-from formats.architectures import tensor_shapes
-from formats.templates import Template
-from formats.weights import Weights, merged
-from loading import build_model, open_pretrained
+from inference.memory import make_layout, micro_batch_tokens
 from loss import Pass
-from memory import make_layout, micro_batch_tokens
 from model import GPT
 from optimizer import AdamW
-from prepared import Datasets, open_datasets
-from training import run_folder
+from pretrained.architectures import tensor_shapes
+from pretrained.build import build_model
+from pretrained.new_adapter import with_adapter
+from pretrained.open import open_pretrained
+from pretrained.read import Weights
+from training import checkpoint, run_folder
+from training.checkpoint import Progress
 from training.recipe import Recipe, make_recipe
 from training.report import Report
 from util import UserError, say
@@ -56,20 +55,6 @@ class Job:
         return "lower --learning_rate, or check that the weights of --init are sound"
 
 
-def with_adapter(weights: Weights, options: Options, template: Template) -> Weights:
-    """With LoRA, an adapter given as `init` goes on training. Without, it is merged into its base."""
-    if not options.use_peft:
-        return merged(weights)
-    own_stop = weights.hf_config.get("eos_token_id", template.stop_ids[0])
-    never_learnt = set(template.stop_ids[:1]) - set(own_stop if isinstance(own_stop, list) else [own_stop])
-    token_ids = sorted({*template.tokenizer.added_ids, *never_learnt})  # frozen, these could not be learnt
-    if weights.adapter:
-        say(f"Going on with the adapter's own rank ({weights.adapter.rank}), alpha and layers.")
-    adapter = lora.with_trained_rows(weights.adapter or lora.new_adapter(weights, options), weights, token_ids)
-    rope_scale = options.rope_scale or adapter.rope_scale
-    return replace(weights, adapter=replace(adapter, dropout=options.lora_dropout, rope_scale=rope_scale))
-
-
 @contextmanager
 def open_job(options: Options, device: Device) -> Iterator[Job | None]:
     """Makes every check before the weights are read. Yields None if the folder holds this run, finished."""
@@ -83,8 +68,8 @@ def open_job(options: Options, device: Device) -> Iterator[Job | None]:
         fingerprints["validation data"] = " ".join(split.fingerprint for split in data.val.values())
         if any(theirs != fingerprints for theirs in device.gather(fingerprints)):
             raise UserError("the hosts see different models or data; give each the same files")
-        options.output_dir = options.output_dir or device.on_main(run_folder.new_run_folder)
-        folder = Path(options.output_dir)
+        folder = Path(options.output_dir or device.on_main(run_folder.new_run_folder))
+        options = replace(options, output_dir=str(folder))
         resolved = replace(
             recipe.applied_to(options),
             **{size: getattr(weights.config, size) for size in ("n_layer", "n_embd", "n_head", "block_size")},

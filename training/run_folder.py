@@ -15,9 +15,9 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from config import Options
 from device import Device
+from pretrained.checkpoint_files import FORMAT_VERSION, check_version
 from util import UserError, read_json, write_atomically
 
-FORMAT_VERSION = 1  # of the run folder and its checkpoints
 OURS = "config.json metrics.jsonl summary.json checkpoints model adapter model_finetune.pth loss.png tensorboard"
 LIBRARIES = ("torch", "torch_qaic", "numpy", "pyarrow", "tiktoken", "tokenizers", "safetensors", "triton")
 CHANGE_THE_RESULT = """batch_size max_steps learning_rate schedule warmup_steps weight_decay grad_clip beta1 beta2 seed
@@ -26,14 +26,6 @@ CHANGE_THE_RESULT = """batch_size max_steps learning_rate schedule warmup_steps 
 # These may differ, since a file can move. They are named only beside a difference that matters.
 EXPLAIN = """init tokenizer dataset val_dataset val_size template context_length columns truncate train_on_prompt
     num_epochs"""
-
-
-def check_version(path: Path, stored: dict[str, Any]) -> None:
-    if stored.get("format_version", 0) > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {stored['format_version']} and this nanoSFT reads up to {FORMAT_VERSION}; "
-            "upgrade nanoSFT"
-        )
 
 
 def new_run_folder() -> str:
@@ -102,7 +94,9 @@ def start_or_match(folder: Path, now: dict[str, Any]) -> None:
 
     def changes(names: str) -> list[str]:
         return [
-            f"{name} was {before[name]} and is now {now[name]}" for name in names.split() if before[name] != now[name]
+            f"{name} was {before[name]} and is now {now[name]}"
+            for name in names.split()
+            if name in before and before[name] != now[name]
         ]
 
     differences = [

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-import checkpoint
-import lora
 from device import local, whole
-from formats.architectures import tensor_shapes
-from formats.export import write_description, write_model, write_state_dict
-from formats.weights import Weights, merged, open_weights
+from pretrained import lora
+from pretrained.architectures import tensor_shapes
+from pretrained.read import Weights, merged, open_weights
+from pretrained.write import write_description, write_model, write_state_dict
+from training import checkpoint
 from training.job import Job
 from training.report import plot_losses
 from util import UserError, atomic_folder, every, write_atomically

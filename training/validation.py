@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from generate import generate
+from inference.generate import generate
+from inference.metrics import answer_metrics, check_questions, score_answers
 from loss import summed_loss
-from scoring.metrics import answer_metrics, check_questions, score_answers
 from training.job import Job
 from util import UserError
 

@@ -13,16 +13,12 @@ from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
-import chardet
-
-from util import UserError, say_once
+from pretrained.text_files import decoded
+from util import UserError
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 64
 HEADER_WITHIN = 30  # rows
-ENCODING_SAMPLE = 16_000_000  # bytes
-ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-ENCODINGS += [f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1258))] + ["gb18030"]  # those Excel writes
 
 Rows = Iterator[tuple[str, Any]]  # each row with its place, such as "line 7"
 
@@ -49,16 +45,7 @@ def open_bytes(path: Path) -> Any:
 
 
 def open_text(path: Path) -> io.TextIOWrapper:
-    file = open_bytes(path)
-    sample = file.read(ENCODING_SAMPLE)
-    guess = chardet.detect(sample, max_bytes=ENCODING_SAMPLE, include_encodings=ENCODINGS)
-    if guess["encoding"] is None:
-        raise UserError(f"{path} is not text, parquet or xlsx; save it as one of those")
-    found = guess["encoding"] if guess["confidence"] > 0.05 else "Windows-1252"  # a lone accent fits many code pages
-    if not found.lower().startswith(("utf", "ascii")):
-        say_once(f"{path} is not Unicode, and is read as {found}; if that is wrong, save it as UTF-8")
-    file.seek(0)
-    return io.TextIOWrapper(file, "utf-8" if found == "ascii" else found)  # the rest may go beyond ASCII
+    return decoded(open_bytes(path), path)
 
 
 def too_long(path: Path, place: str) -> UserError:

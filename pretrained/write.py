@@ -6,11 +6,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from formats.adapter import write_adapter
-from formats.architectures import tensor_shapes, to_theirs, write_config
-from formats.templates import Template
-from formats.tensor_files import write_safetensors
-from formats.weights import Weights
+from pretrained.adapter import write_adapter
+from pretrained.architectures import tensor_shapes, to_theirs, write_config
+from pretrained.read import Weights
+from pretrained.template import Template
+from pretrained.tensor_files import write_safetensors
+from pretrained.tokenizer_files import save_tokenizer
 from util import atomic_file
 
 SHARD_BYTES = 2 * 10**9  # the host holds one shard at a time
@@ -18,7 +19,7 @@ SHARD_BYTES = 2 * 10**9  # the host holds one shard at a time
 
 def write_description(folder: Path, weights: Weights, template: Template) -> None:
     """The tokenizer, template and stop tokens, and either the adapter or the model's config."""
-    template.save(folder)
+    save_tokenizer(template, folder)
     if weights.adapter:
         return write_adapter(folder, weights.adapter, weights.config)
     stop = template.stop_ids[0]

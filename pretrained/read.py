@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from config import Options
-from formats import architectures
-from formats.adapter import Adapter, read_adapter
-from formats.hub import find_file, model_folder
-from formats.tensor_files import PickledConfig, Stored, fingerprint, open_file
+from config import ModelOptions
 from model import GPTConfig, head_centre, initial_weight
+from pretrained import architectures, checkpoint_files
+from pretrained.adapter import Adapter, read_adapter
+from pretrained.hub import find_file, model_folder
+from pretrained.tensor_files import PickledConfig, Stored, fingerprint, open_file
 from util import UserError, read_json, say
 
 TABLES = ("transformer.wte.weight", "lm_head.weight")  # the tensors with one row a token
@@ -34,7 +34,7 @@ class Weights:
     adapter: Adapter | None = None  # `read` gives its base
 
 
-def open_weights(name: str, options: Options) -> Weights:
+def open_weights(name: str, options: ModelOptions) -> Weights:
     path = model_folder(Path(name))
     if path.is_file():
         return open_checkpoint_file(path, options.n_head)
@@ -146,15 +146,13 @@ def open_checkpoint_file(path: Path, n_head: int | None) -> Weights:
 
 
 def open_own_checkpoint(folder: Path) -> Weights:
-    import checkpoint
-
-    config = GPTConfig(**checkpoint.read_state(folder)["model"])
+    config = GPTConfig(**checkpoint_files.read_state(folder)["model"])
     files, hf_config = sorted(folder.glob("*.safetensors")), read_json(folder / "config.json")
-    read = checkpoint.weight_reader(folder, architectures.tensor_shapes(config))
+    read = checkpoint_files.weight_reader(folder, architectures.tensor_shapes(config))
     return Weights(config, read, str(folder.resolve()), fingerprint(files), str(folder), hf_config)
 
 
-def open_adapter(name: str, config_file: Path, options: Options) -> Weights:
+def open_adapter(name: str, config_file: Path, options: ModelOptions) -> Weights:
     if not (file := find_file(name, "adapter_model.safetensors")):
         raise UserError(f"{name} lacks adapter_model.safetensors; copy or download it again")
     adapter = read_adapter(config_file, file)
@@ -179,7 +177,7 @@ def check_heads(config: GPTConfig) -> None:
         raise UserError(f"a width of {config.n_embd} does not divide into {config.n_head} heads; set --n_head")
 
 
-def random_weights(options: Options, vocab_size: int) -> Weights:
+def random_weights(options: ModelOptions, vocab_size: int) -> Weights:
     width = options.n_embd or 768
     heads = options.n_head or max(1, width // 64)
     config = GPTConfig(options.block_size or 1024, vocab_size, options.n_layer or 12, heads, width)

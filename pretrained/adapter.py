@@ -9,9 +9,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from formats.architectures import is_in_a_block, split_rows, their_matrices
-from formats.tensor_files import open_safetensors, write_safetensors
 from model import GPTConfig
+from pretrained.architectures import is_in_a_block, split_rows, their_matrices
+from pretrained.tensor_files import open_safetensors, write_safetensors
 from util import UserError, read_json
 
 PREFIX = "base_model.model."

@@ -5,56 +5,20 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-import lora
 from config import Options
 from device import Device, reuse_freed_memory
 from fast.onednn_weights import lay_out_weights
-from formats.architectures import sliding_window
-from formats.hub import newest_run
-from formats.templates import Template, load_template
-from formats.tokenizer import Tokenizer, load_tokenizer
-from formats.weights import (
+from model import GPT, needs_centring
+from pretrained import lora
+from pretrained.hub import newest_run
+from pretrained.open import open_pretrained
+from pretrained.read import (
     Weights,
     merged,
-    open_weights,
-    random_weights,
     with_centred_head,
-    with_new_tokens,
-    with_rope_scale,
 )
-from model import GPT, needs_centring
+from pretrained.template import Template, load_template
 from util import UserError
-
-
-def open_pretrained(init: str, options: Options) -> tuple[Weights, Tokenizer]:
-    """Reads no weights yet, so that a mistake is found before any long work."""
-    if init == "scratch":
-        tokenizer = load_tokenizer(options.tokenizer or "gpt2", options.add_tokens)
-        weights = random_weights(options, tokenizer.vocab_size)
-    else:
-        if options.n_layer or options.n_embd or options.block_size:
-            raise UserError(
-                f"n_layer, n_embd and block_size size a new model, and {init} has its own; use --init scratch"
-            )
-        weights = open_weights(init, options)
-        if options.n_head not in (None, weights.config.n_head):
-            raise UserError(f"{init} has {weights.config.n_head} heads; drop --n_head")
-        tokenizer = load_tokenizer(options.tokenizer or weights.tokenizer, options.add_tokens)
-    if tokenizer.vocab_size - len(tokenizer.added_ids) > weights.config.vocab_size:
-        raise UserError(
-            f"{init} has {weights.config.vocab_size:,} tokens and the tokenizer has {tokenizer.vocab_size:,}; name the "
-            "model's own with --tokenizer (a character-level nanoGPT model has none)"
-        )
-    weights = with_new_tokens(weights, tokenizer.added_ids)
-    if options.rope_scale:
-        weights = with_rope_scale(weights, options.rope_scale)
-    limit, window = weights.config.block_size, sliding_window(weights.hf_config)
-    if (context := options.context_length or limit) > limit:
-        raise UserError(f"context_length is {context} and {init} has {limit} positions; lower it, or see --rope_scale")
-    if window and context > window:
-        raise UserError(f"sliding window attention is not implemented; pass --context_length {window} or less")
-    weights.config = replace(weights.config, block_size=min(limit, window or limit))
-    return weights, tokenizer
 
 
 def build_model(weights: Weights, device: Device, options: Options, train: bool) -> GPT:

@@ -6,13 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from config import Options
 from device import whole
-from formats.adapter import ROWS, A, Adapter, B
-from formats.architectures import is_in_a_block, split_rows, their_layers, their_matrices
-from formats.weights import TABLES, Weights, generator_for
 from model import GPT
-from util import UserError
+from pretrained.adapter import ROWS, A, Adapter, B
+from pretrained.architectures import split_rows, their_layers
 
 
 class LoRALinear(nn.Module):
@@ -51,32 +48,6 @@ class TrainedRows(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight) if x.is_floating_point() else F.embedding(x, self.weight)
-
-
-def new_adapter(weights: Weights, options: Options) -> Adapter:
-    """An adapter that changes nothing yet: A is random and B is zero."""
-    config, rank = weights.config, options.lora_rank
-    linear = {part: shape for part, shape in their_matrices(config).items() if is_in_a_block(part)}
-    known = sorted({part.rpartition(".")[2] for part in linear})
-    tensors: dict[str, Tensor] = {}
-    for target in known if options.lora_targets in ((), ("all-linear",)) else options.lora_targets:
-        if not (parts_named := [part for part in linear if f".{part}".endswith(f".{target}")]):
-            raise UserError(f"lora_targets: this model has no layer {target}; it has {', '.join(known)}")
-        for part in parts_named:
-            out, width = linear[part]
-            uniform = torch.rand(rank, width, generator=generator_for(part, options.seed))
-            tensors |= {part + A: (2 * uniform - 1) / width**0.5, part + B: torch.zeros(out, rank)}
-    trained_on = {weights.source: weights.fingerprint}
-    return Adapter(weights.source, rank, options.lora_alpha, [], tensors, n_head=config.n_head, trained_on=trained_on)
-
-
-def with_trained_rows(adapter: Adapter, weights: Weights, token_ids: list[int]) -> Adapter:
-    """The adapter, with these tokens' rows of the embedding and the head among what it trains."""
-    config, ids, tensors = weights.config, sorted({*adapter.token_ids, *token_ids}), dict(adapter.tensors)
-    for name in TABLES[: 1 if config.tied_head else 2] if ids else ():
-        table = their_layers(config, name.removesuffix(".weight"))[0]
-        tensors[table + ROWS] = adapter.merge(config, name, weights.read(name))[ids]
-    return replace(adapter, token_ids=ids, tensors=tensors)
 
 
 def adapt(model: GPT, layer: str, adapter: Adapter) -> None:

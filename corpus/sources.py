@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
-from formats.hub import download
+from pretrained.hub import download
 from util import UserError, read_json
 
 DATA_FOLDER = Path("finetune_data")

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from jinja2 import TemplateSyntaxError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from formats.rows import open_text
-from formats.tokenizer import Tokenizer
+from pretrained.text_files import decoded
+from pretrained.tokenizer import Tokenizer
 from util import UserError
 
 Message = dict[str, Any]
@@ -163,29 +163,6 @@ class Template:
                         f"the template {self.name} drops {message['role']} messages; give another --template"
                     )
 
-    def save(self, folder: Path) -> None:
-        """Writes what transformers needs to prompt the model as it was trained, and to stop."""
-        tokenizer = self.tokenizer
-        named = {"pad_token": tokenizer.named["eos_token"]} | tokenizer.named
-        config = named | {
-            "tokenizer_class": "PreTrainedTokenizerFast",  # a model's own class would rebuild the tokenizer its own way
-            "model_input_names": ["input_ids", "attention_mask"],
-            "model_max_length": tokenizer.context_length,
-            "clean_up_tokenization_spaces": False,
-            "add_bos_token": bool(tokenizer.bos),
-            "trained_template": self.name,
-        }
-        generation = {"eos_token_id": self.stop_ids, "pad_token_id": tokenizer.whole_tokens.get(named["pad_token"])}
-        files = {
-            "tokenizer.json": json.dumps(tokenizer.spec, ensure_ascii=False),
-            "tokenizer_config.json": json.dumps(config, indent=2),
-            "generation_config.json": json.dumps(generation, indent=2),
-            "chat_template.jinja": self.source,
-        }
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, text in files.items():
-            (folder / name).write_text(text, encoding="utf-8")
-
 
 def template_for_instructions(tokenizer: Tokenizer) -> str:
     """The model's own, unless it was last trained on documents or completions: `plain` would mark no turns."""
@@ -204,5 +181,5 @@ def load_template(tokenizer: Tokenizer, name: str | None) -> Template:
         return Template(tokenizer, name, BOS * bool(tokenizer.bos) + BUILT_IN[name])
     if not Path(name).is_file():
         raise UserError(f"template must be alpaca, chat, plain or a Jinja file, and there is no file {name}")
-    with open_text(Path(name)) as file:
+    with decoded(Path(name).open("rb"), Path(name)) as file:
         return Template(tokenizer, "file", file.read())

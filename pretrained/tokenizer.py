@@ -12,7 +12,7 @@ import tiktoken
 import tokenizers
 from tiktoken_ext.openai_public import r50k_pat_str as GPT2_WORDS
 
-from formats.hub import find_file
+from pretrained.hub import find_file
 from util import UserError, read_json
 
 # A Unicode noncharacter. Put inside a control token that a user typed, it hides the token until the text is encoded.

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from formats.templates import Template
+from pretrained.template import Template
+from pretrained.tokenizer_files import save_tokenizer
 from util import NO_LABEL, UserError, read_json
 
 
@@ -36,7 +37,7 @@ def transformers_tokenizer(template: Template) -> Any:
     except ImportError as error:
         raise UserError("custom_dataset needs transformers; run `pip install transformers`") from error
     with tempfile.TemporaryDirectory() as folder:
-        template.save(Path(folder))
+        save_tokenizer(template, Path(folder))
         return AutoTokenizer.from_pretrained(folder)
 
 

@@ -8,12 +8,12 @@ from decimal import Decimal
 from statistics import fmean, stdev
 
 from config import METRICS, Options
+from corpus.split import Question
 from device import Device
-from formats.templates import Template
+from inference.candidates import read_candidates
+from inference.predict import Prediction, predict
 from model import GPT
-from scoring.candidates import read_candidates
-from scoring.predict import Prediction, predict
-from splits import Question
+from pretrained.template import Template
 from util import UserError, say
 
 HITS = [name for name in METRICS if name.startswith("hits@")]

@@ -9,10 +9,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from config import Options
-from formats.rows import JSON, MAX_ROW_CHARACTERS, Formatted, Written, clean_name, lines_of, open_text, read_rows
-from formats.sources import find_source
-from formats.templates import Message, user_message
+from config import DataOptions
+from corpus.rows import JSON, MAX_ROW_CHARACTERS, Formatted, Written, clean_name, lines_of, open_text, read_rows
+from corpus.sources import find_source
+from pretrained.template import Message, user_message
 from util import UserError
 
 MAX_WHITE_SPACE = 500_000  # a longer run overflows the stack of tiktoken's pattern
@@ -203,7 +203,7 @@ def rows_in(files: list[Path], columns: tuple[str, ...]) -> Iterator[tuple[str, 
                 yield f"{path}, {place}", row
 
 
-def read_examples(source: str, options: Options, need_answers: bool = True) -> Iterator[Example]:
+def read_examples(source: str, options: DataOptions, need_answers: bool = True) -> Iterator[Example]:
     """The rows of a file or named set. Without need_answers a row may be a prompt alone, as may a line of a .txt."""
     files = find_source(source).train
     if not need_answers and source.lower().endswith(".txt"):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from preparing.writer import column
+from data import Split, column
 
 
 @dataclass
@@ -23,21 +23,12 @@ def digest(*facts: Any) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
 
-class Split:
-    """Examples in Arrow batches. `places` has a row for each: its batch, its row there, its first token and its end."""
+class PreparedSplit(Split):
+    """With what scoring and the validation split need to know of each example."""
 
     def __init__(self, batches: list[pa.RecordBatch], places: np.ndarray, fingerprint: str) -> None:
-        self.batches, self.places, self.fingerprint = batches, places, fingerprint
-        self.tokens = [[column(batch, name, np.int32, 3) for name in ("input_ids", "labels")] for batch in batches]
-        self.lengths: np.ndarray = (places[:, 3] - places[:, 2]).astype(np.int64)
-
-    def __len__(self) -> int:
-        return len(self.places)
-
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        batch, _, start, end = self.places[index].tolist()
-        input_ids, labels = self.tokens[batch]
-        return input_ids[start:end], labels[start:end]
+        super().__init__(batches, places)
+        self.fingerprint = fingerprint
 
     def question(self, index: int) -> Question:
         batch, row, _, _ = self.places[index].tolist()
@@ -53,16 +44,18 @@ class Split:
         starts = np.cumsum([0, *map(len, every)])
         return np.concatenate([np.zeros(0, np.uint64), *every])[starts[self.places[:, 0]] + self.places[:, 1]]
 
-    def where(self, keep: np.ndarray) -> "Split":
+    def where(self, keep: np.ndarray) -> "PreparedSplit":
         if keep.all():
             return self
-        return Split(self.batches, self.places[keep], digest(self.fingerprint, np.packbits(keep).tobytes().hex()))
+        return PreparedSplit(
+            self.batches, self.places[keep], digest(self.fingerprint, np.packbits(keep).tobytes().hex())
+        )
 
-    def first(self, count: int | None) -> "Split":
+    def first(self, count: int | None) -> "PreparedSplit":
         return self if count is None else self.where(np.arange(len(self)) < count)
 
 
-def join(splits: list[Split]) -> Split:
+def join(splits: list[PreparedSplit]) -> PreparedSplit:
     if len(splits) == 1:
         return splits[0]
     batches: list[pa.RecordBatch] = []
@@ -70,4 +63,4 @@ def join(splits: list[Split]) -> Split:
     for split in splits:
         places.append(split.places + [len(batches), 0, 0, 0])
         batches += split.batches
-    return Split(batches, np.concatenate(places), digest([split.fingerprint for split in splits]))
+    return PreparedSplit(batches, np.concatenate(places), digest([split.fingerprint for split in splits]))

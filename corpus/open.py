@@ -10,22 +10,22 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 
-from config import Options
-from formats.rows import ENCODINGS
-from formats.sources import DATA_FOLDER, Source, find_source, is_prepared, last_alpaca, named_set
-from formats.templates import Template, load_template, template_for_instructions
-from formats.tokenizer import Tokenizer
-from preparing.writer import (
+from config import DataOptions
+from corpus.sources import DATA_FOLDER, Source, find_source, is_prepared, last_alpaca, named_set
+from corpus.split import PreparedSplit, digest, join
+from corpus.write import (
     DEFAULT_VAL_SIZE,
     FORMAT_VERSION,
     SCHEMA,
-    column,
     settings_of,
     stamps_of,
     template_for,
     write_folder,
 )
-from splits import Split, digest, join
+from data import column
+from pretrained.template import Template, load_template, template_for_instructions
+from pretrained.text_files import ENCODINGS
+from pretrained.tokenizer import Tokenizer
 from util import UserError, read_json, say
 
 
@@ -41,7 +41,7 @@ def read_meta(folder: Path) -> dict[str, Any]:
     return meta
 
 
-def read_split(folder: Path, name: str, meta: dict[str, Any]) -> Split:
+def read_split(folder: Path, name: str, meta: dict[str, Any]) -> PreparedSplit:
     try:
         reader = pa.ipc.open_file(pa.memory_map(str(folder / f"{name}.arrow")))
         batches = [reader.get_batch(index) for index in range(reader.num_record_batches)]
@@ -54,15 +54,15 @@ def read_split(folder: Path, name: str, meta: dict[str, Any]) -> Split:
         offsets, rows = column(batch, "input_ids", np.int32)[: len(batch) + 1], places[done : done + len(batch)]
         rows[:, 0], rows[:, 1], rows[:, 2], rows[:, 3] = index, np.arange(len(batch)), offsets[:-1], offsets[1:]
         done += len(batch)
-    return Split(batches, places, meta[name]["fingerprint"])
+    return PreparedSplit(batches, places, meta[name]["fingerprint"])
 
 
 @dataclass
 class Prepared:
     name: str
     meta: dict[str, Any]
-    train: Split
-    val: Split
+    train: PreparedSplit
+    val: PreparedSplit
 
 
 def read_folder(folder: Path, name: str) -> Prepared:
@@ -94,7 +94,7 @@ def this_launch() -> str:
     return f"{os.getppid()} {psutil.Process(os.getppid()).create_time()}"
 
 
-def open_cached(source: Source, options: Options, tokenizer: Tokenizer, context_length: int) -> Prepared:
+def open_cached(source: Source, options: DataOptions, tokenizer: Tokenizer, context_length: int) -> Prepared:
     files = [str(path.absolute()) for path in source.train + source.val]
     templates = options.template, load_template(tokenizer, options.template).source
     settings = settings_of(options), options.val_size, options.dataset_config, context_length
@@ -109,7 +109,7 @@ def open_cached(source: Source, options: Options, tokenizer: Tokenizer, context_
         return read_folder(folder, source.name)
 
 
-def difference(meta: dict[str, Any], options: Options, tokenizer: Tokenizer) -> str | None:
+def difference(meta: dict[str, Any], options: DataOptions, tokenizer: Tokenizer) -> str | None:
     """How a prepared folder differs from what was asked for. An option that was not given takes the folder's value."""
     if meta["tokenizer_fingerprint"] != tokenizer.fingerprint:
         return f"for another tokenizer ({meta['tokenizer']}) or other add_tokens than this model's ({tokenizer.name})"
@@ -121,7 +121,7 @@ def difference(meta: dict[str, Any], options: Options, tokenizer: Tokenizer) -> 
     return None
 
 
-def open_folder(folder: Path, options: Options, tokenizer: Tokenizer, context_length: int) -> Prepared:
+def open_folder(folder: Path, options: DataOptions, tokenizer: Tokenizer, context_length: int) -> Prepared:
     data = read_folder(folder, folder.resolve().name)
     if how := difference(data.meta, options, tokenizer):
         raise UserError(f"{folder} was prepared {how}; prepare it again, or give its source file as --dataset")
@@ -138,7 +138,7 @@ def open_folder(folder: Path, options: Options, tokenizer: Tokenizer, context_le
     return data
 
 
-def prepared_alpaca(options: Options, tokenizer: Tokenizer, context_length: int) -> Prepared | None:
+def prepared_alpaca(options: DataOptions, tokenizer: Tokenizer, context_length: int) -> Prepared | None:
     """What prepare_alpaca.py last wrote, if that is what is asked for and its source has not changed since."""
     if not is_prepared(DATA_FOLDER / "alpaca"):
         return None
@@ -160,7 +160,7 @@ def prepared_alpaca(options: Options, tokenizer: Tokenizer, context_length: int)
     return data
 
 
-def open_one(dataset: str, options: Options, tokenizer: Tokenizer, context_length: int) -> Prepared:
+def open_one(dataset: str, options: DataOptions, tokenizer: Tokenizer, context_length: int) -> Prepared:
     if is_prepared(dataset):
         return open_folder(Path(dataset), options, tokenizer, context_length)
     if named_set(dataset) == "alpaca" and (data := prepared_alpaca(options, tokenizer, context_length)):
@@ -174,7 +174,9 @@ def open_one(dataset: str, options: Options, tokenizer: Tokenizer, context_lengt
     return open_cached(source, options, tokenizer, context_length)
 
 
-def open_held_back(dataset: str, options: Options, tokenizer: Tokenizer, context_length: int) -> tuple[Prepared, Split]:
+def open_held_back(
+    dataset: str, options: DataOptions, tokenizer: Tokenizer, context_length: int
+) -> tuple[Prepared, PreparedSplit]:
     """The part of a dataset that is there to be measured on: all of a file, else the validation split."""
     has_split = is_prepared(dataset) or named_set(dataset) or find_source(dataset).val
     options, prepared_length = replace(options, val_size=None if has_split else 0), context_length
@@ -202,12 +204,12 @@ def template_of(data: Prepared, tokenizer: Tokenizer) -> Template:
 
 @dataclass
 class Datasets:
-    train: Split
-    val: dict[str, Split]
+    train: PreparedSplit
+    val: dict[str, PreparedSplit]
     template: Template
 
 
-def open_datasets(options: Options, tokenizer: Tokenizer, context_length: int) -> Datasets:
+def open_datasets(options: DataOptions, tokenizer: Tokenizer, context_length: int) -> Datasets:
     """The training mixture and the validation sets. Every rank may call this at once."""
     training = replace(options, val_size=0) if options.val_dataset else options
     sets = [open_one(dataset, training, tokenizer, context_length) for dataset in options.dataset]
@@ -227,14 +229,14 @@ def open_datasets(options: Options, tokenizer: Tokenizer, context_length: int) -
     for data in sets + [data for data, _ in found]:
         if data.meta["template_source"] != template.source:
             raise UserError(f"{data.name} has another template than the other sets; give the one to use as --template")
-    val: dict[str, Split] = {}
+    val: dict[str, PreparedSplit] = {}
     for number, (data, split) in enumerate(found, 1):
         if len(split := split.first(DEFAULT_VAL_SIZE if options.val_size is None else options.val_size)):
             val[f"{data.name}_{number}" if data.name in val else data.name] = split
     return Datasets(train, val, template)
 
 
-def open_for_scoring(options: Options, tokenizer: Tokenizer, context_length: int) -> tuple[Split, Template]:
+def open_for_scoring(options: DataOptions, tokenizer: Tokenizer, context_length: int) -> tuple[PreparedSplit, Template]:
     """Every usable row of a file, in order, or the validation split of a prepared folder or named set."""
     if options.template is None and not any(map(is_prepared, options.dataset)):
         options = replace(options, template=tokenizer.config.get("trained_template"))  # even for plain completions

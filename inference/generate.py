@@ -8,11 +8,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from config import Options
-from decoder import Decoder
 from device import Device
-from formats.templates import Template
+from inference.decoder import Decoder
 from loss import Abandoned
 from model import GPT
+from pretrained.template import Template
 from util import UserError
 
 NOT_FINITE = "the model's output is not finite: its weights are damaged, or it overflows and needs --dtype float32"

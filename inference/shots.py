@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from config import Options
-from formats.examples import Example, rows_in, to_example
-from formats.sources import find_source, is_prepared
-from prepared import read_meta
-from preparing.labels import Labelled, Labeller, last_user_text
-from preparing.writer import make_chunk
-from splits import Split
+from corpus.examples import Example, rows_in, to_example
+from corpus.labels import Labelled, Labeller, last_user_text
+from corpus.open import read_meta
+from corpus.sources import find_source, is_prepared
+from corpus.split import PreparedSplit
+from corpus.write import make_chunk
 from util import UserError, say
 
 
@@ -30,7 +30,7 @@ def all_examples(dataset: str, options: Options) -> list[Example]:
     return [to_example(place, row, columns) for place, row in rows_in(files, columns)]
 
 
-def draw_shots(split: Split, labeller: Labeller, options: Options) -> tuple[list[Example], list[Example]]:
+def draw_shots(split: PreparedSplit, labeller: Labeller, options: Options) -> tuple[list[Example], list[Example]]:
     """The shots, and the rows of the split that are left to score. No shot has the prompt of a scored row."""
     wanted = Counter(tuple(split[index][0].tolist()) for index in range(len(split)))
     scored, usable = [], {}
@@ -52,7 +52,7 @@ def draw_shots(split: Split, labeller: Labeller, options: Options) -> tuple[list
     return [usable[prompt] for prompt in chosen], left
 
 
-def with_shots(shots: list[Example], examples: list[Example], labeller: Labeller) -> Split:
+def with_shots(shots: list[Example], examples: list[Example], labeller: Labeller) -> PreparedSplit:
     turns = [message | {"weight": 0} for shot in shots for message in shot.messages if message["role"] != "system"]
     rows: list[Labelled] = []
     for example in examples:
@@ -64,4 +64,4 @@ def with_shots(shots: list[Example], examples: list[Example], labeller: Labeller
         say(f"left out {lost:,} rows that do not fit the context after the shots")
     ends = np.cumsum([0, *(len(row.input_ids) for row in rows)])
     places = np.stack([np.zeros(len(rows), int), np.arange(len(rows)), ends[:-1], ends[1:]], axis=1)
-    return Split([make_chunk(rows, len(rows), labeller).batch], places, fingerprint="")
+    return PreparedSplit([make_chunk(rows, len(rows), labeller).batch], places, fingerprint="")

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from decoder import Decoder
+from corpus.rows import open_text
 from device import Device
-from formats.rows import open_text
-from formats.templates import Template, user_message
-from generate import NOT_FINITE
+from inference.decoder import Decoder
+from inference.generate import NOT_FINITE
 from model import GPT
+from pretrained.template import Template, user_message
 from util import UserError
 
 RANKED = 10  # enough for hits@10

@@ -17,14 +17,15 @@ import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
-from config import Options
-from formats.custom import custom_rows
-from formats.examples import find_shape, rows_in, to_example
-from formats.sources import Source
-from formats.templates import Template, load_template, template_for_instructions
-from formats.tokenizer import Tokenizer
-from preparing.all_cores import on_all_cores
-from preparing.labels import Labelled, Labeller
+from config import DataOptions
+from corpus.all_cores import on_all_cores
+from corpus.custom import custom_rows
+from corpus.examples import find_shape, rows_in, to_example
+from corpus.labels import Labelled, Labeller
+from corpus.sources import Source
+from data import column
+from pretrained.template import Template, load_template, template_for_instructions
+from pretrained.tokenizer import Tokenizer
 from util import NO_LABEL, UserError, atomic_folder, say
 
 FORMAT_VERSION = 1
@@ -52,11 +53,6 @@ def from_buffers(kind: pa.DataType, length: int, *buffers: Any, children: list |
 
 def digests_of(values: Iterable[bytes]) -> np.ndarray:
     return np.frombuffer(b"".join([hashlib.sha256(value).digest()[:8] for value in values]), "<u8")
-
-
-def column(batch: pa.RecordBatch, name: str, kind: Any, buffer: int = 1) -> np.ndarray:
-    """A view of one of a column's buffers. Of a list column, buffer 1 holds the offsets and buffer 3 the values."""
-    return np.frombuffer(batch.column(name).buffers()[buffer] or b"", kind)
 
 
 def make_chunk(examples: list[Labelled], rows: int, labeller: Labeller) -> Chunk:
@@ -88,7 +84,7 @@ def in_chunks(rows: Iterator[tuple[str, Any]]) -> Iterator[list]:
         yield chunk
 
 
-def label_files(files: list[Path], template: Template, options: Options, context_length: int) -> Iterator[Chunk]:
+def label_files(files: list[Path], template: Template, options: DataOptions, context_length: int) -> Iterator[Chunk]:
     def label_rows(rows: list) -> Chunk:
         labeller, examples = Labeller(template, options, context_length), []
         for place, row in rows:
@@ -102,14 +98,14 @@ def label_files(files: list[Path], template: Template, options: Options, context
     return on_all_cores(label_rows, in_chunks(rows_in(files, options.columns)))
 
 
-def label_custom(split: str, template: Template, options: Options, context_length: int) -> Iterator[Chunk]:
+def label_custom(split: str, template: Template, options: DataOptions, context_length: int) -> Iterator[Chunk]:
     rows = custom_rows(options.dataset_config, split, template, context_length)
     while some := list(islice(rows, CHUNK_ROWS)):
         labeller = Labeller(template, options, context_length)
         yield make_chunk([example for row in some for example in labeller.adopt(*row)], len(some), labeller)
 
 
-def template_for(source: Source, options: Options, tokenizer: Tokenizer) -> Template:
+def template_for(source: Source, options: DataOptions, tokenizer: Tokenizer) -> Template:
     """Prompts with completions bring their own formatting. Documents need none, and leave a chat model's as it is."""
     for place, row in islice(rows_in(source.train, options.columns), 1):
         first = to_example(place, row, options.columns)
@@ -135,7 +131,7 @@ def hold_out(groups: np.ndarray, val_size: int | None) -> np.ndarray:
     return np.isin(groups, np.array(chosen, np.uint64))
 
 
-def settings_of(options: Options) -> dict[str, Any]:
+def settings_of(options: DataOptions) -> dict[str, Any]:
     """The options that shape the tokens, beside the tokenizer, template and context length."""
     return {"columns": list(options.columns), "truncate": options.truncate, "train_on_prompt": options.train_on_prompt}
 
@@ -174,7 +170,7 @@ def nothing_usable(source: Source, left_out: Counter[str], context_length: int) 
     return UserError(f"{', '.join(map(str, source.train)) or source.name} has no usable example: {reasons}")
 
 
-def write_folder(folder: Path, source: Source, template: Template, options: Options, context_length: int) -> None:
+def write_folder(folder: Path, source: Source, template: Template, options: DataOptions, context_length: int) -> None:
     """The folder appears whole or not at all. The caller holds its lock."""
     meta: dict[str, Any] = {
         "format_version": FORMAT_VERSION,

@@ -8,13 +8,13 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from config import Options
+from corpus.split import Question
 from device import Device
-from formats.templates import Template
-from generate import answer_batch, context_of, in_batches, rows_that_fit
+from inference.candidates import answer_trie, rank, read_candidates, source_trie
+from inference.generate import answer_batch, context_of, in_batches, rows_that_fit
 from loss import Abandoned
 from model import GPT
-from scoring.candidates import answer_trie, rank, read_candidates, source_trie
-from splits import Question
+from pretrained.template import Template
 
 
 class Prediction(NamedTuple):

@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import NamedTuple
 
-from config import Options
-from formats.examples import Example
-from formats.templates import Message, Template
+from config import DataOptions
+from corpus.examples import Example
+from pretrained.template import Message, Template
 from util import NO_LABEL
 
 
@@ -19,7 +19,7 @@ class Labelled(NamedTuple):
 class Labeller:
     """Counts what it leaves out or shortens, by reason."""
 
-    def __init__(self, template: Template, options: Options, context_length: int) -> None:
+    def __init__(self, template: Template, options: DataOptions, context_length: int) -> None:
         self.template, self.options, self.context_length = template, options, context_length
         self.left_out: Counter[str] = Counter()
         self.shortened: Counter[str] = Counter()

@@ -1,0 +1,1 @@
+"""Files of examples -> tokens and labels -> a prepared folder."""

@@ -1,1 +1,0 @@
-"""Examples -> tokens and labels -> a prepared folder."""

@@ -1,0 +1,1 @@
+"""A model's files, in and out: the hub, tokenizer, template, weights and adapters."""

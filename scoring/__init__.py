@@ -1,1 +1,0 @@
-"""What score.py and validation measure, beyond the loss."""
