@@ -12,6 +12,7 @@ if __name__ == "__main__":
 import sys
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -63,7 +64,8 @@ def tokenizer_name(options: Options) -> str:
     return options.tokenizer or ("gpt2" if init == "scratch" or Path(init).is_file() else init)
 
 
-def main(options: Options) -> None:
+def main(options: Options) -> dict[str, Any]:
+    """Returns meta.json's content, and the folder."""
     sources = [find_source(dataset) for dataset in options.dataset]
     validation = [find_source(dataset) for dataset in options.val_dataset]
     if len(sources + validation) > 1 and not all(source.train for source in sources + validation):
@@ -91,6 +93,7 @@ def main(options: Options) -> None:
     ):
         command += [f"--{name}", *map(str, values)] if any(values) else []
     print(f"Wrote {shown}. To train on it: {command_line('finetune', *command)}")
+    return read_meta(folder) | {"folder": shown}
 
 
 if __name__ == "__main__":

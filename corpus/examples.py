@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
@@ -42,6 +42,7 @@ class Example:
     tools: list | None = None
     document: str | None = None  # in place of messages
     is_completion: bool = False  # of a prompt that brings its own formatting, and so wants no template
+    row: dict[str, Any] = field(default_factory=dict, compare=False)  # the file's own fields, from read_examples
 
 
 @lru_cache
@@ -208,7 +209,8 @@ def read_examples(source: str, options: DataOptions, need_answers: bool = True) 
     files = find_source(source).train
     if not need_answers and source.lower().endswith(".txt"):
         with open_text(files[0]) as file:
-            yield from (Example([user_message(line.strip())]) for line in lines_of(file, files[0]) if line.strip())
+            prompts = filter(None, map(str.strip, lines_of(file, files[0])))
+            yield from (Example([user_message(prompt)], row={"prompt": prompt}) for prompt in prompts)
         return
     for place, row in rows_in(files, options.columns):
-        yield to_example(place, row, options.columns, need_answers)
+        yield replace(to_example(place, row, options.columns, need_answers), row=row)

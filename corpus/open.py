@@ -23,7 +23,7 @@ from corpus.write import (
     write_folder,
 )
 from data import column
-from pretrained.template import Template, load_template, template_for_instructions
+from pretrained.template import Template, template_for_instructions, template_of_options
 from pretrained.text_files import ENCODINGS
 from pretrained.tokenizer import Tokenizer
 from util import UserError, read_json, say
@@ -96,7 +96,7 @@ def this_launch() -> str:
 
 def open_cached(source: Source, options: DataOptions, tokenizer: Tokenizer, context_length: int) -> Prepared:
     files = [str(path.absolute()) for path in source.train + source.val]
-    templates = options.template, load_template(tokenizer, options.template).source
+    templates = options.template, template_of_options(tokenizer, options).source
     settings = settings_of(options), options.val_size, options.dataset_config, context_length
     key = digest(FORMAT_VERSION, files, tokenizer.fingerprint, templates, settings, ENCODINGS)
     folder = DATA_FOLDER / "cache" / f"{source.name}-{key}"
@@ -113,7 +113,7 @@ def difference(meta: dict[str, Any], options: DataOptions, tokenizer: Tokenizer)
     """How a prepared folder differs from what was asked for. An option that was not given takes the folder's value."""
     if meta["tokenizer_fingerprint"] != tokenizer.fingerprint:
         return f"for another tokenizer ({meta['tokenizer']}) or other add_tokens than this model's ({tokenizer.name})"
-    if options.template and load_template(tokenizer, options.template).source != meta["template_source"]:
+    if options.template and template_of_options(tokenizer, options).source != meta["template_source"]:
         return f"with another template ({meta['template']})"
     for name, value in settings_of(options).items():
         if value and value != meta[name]:

@@ -8,7 +8,7 @@ import struct
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -24,7 +24,7 @@ from corpus.examples import find_shape, rows_in, to_example
 from corpus.labels import Labelled, Labeller
 from corpus.sources import Source
 from data import column
-from pretrained.template import Template, load_template, template_for_instructions
+from pretrained.template import Template, template_for_instructions, template_of_options
 from pretrained.tokenizer import Tokenizer
 from util import NO_LABEL, UserError, atomic_folder, say
 
@@ -112,8 +112,9 @@ def template_for(source: Source, options: DataOptions, tokenizer: Tokenizer) -> 
         if unused := [key for key in row if key and key not in find_shape(tuple(row), options.columns, True).values()]:
             say(f"{source.name}: not using the columns {', '.join(unused)}")
         if first.is_completion or (first.document is not None and not tokenizer.chat_template):
-            return load_template(tokenizer, options.template or "plain")
-    return load_template(tokenizer, options.template or template_for_instructions(tokenizer))
+            return template_of_options(tokenizer, replace(options, template=options.template or "plain"))
+    name = options.template or template_for_instructions(tokenizer)
+    return template_of_options(tokenizer, replace(options, template=name))
 
 
 def hold_out(groups: np.ndarray, val_size: int | None) -> np.ndarray:

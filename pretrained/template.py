@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from jinja2 import TemplateSyntaxError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from config import DataOptions
 from pretrained.text_files import decoded
 from pretrained.tokenizer import Tokenizer
 from util import UserError
@@ -42,6 +43,11 @@ BUILT_IN = {"alpaca": ALPACA, "plain": PLAIN, "chat": CHATML}
 BOS = "{{- bos_token }}\n"
 # Llama 3.2's template writes today's date, and tomorrow's resume must see the same tokens.
 FIXED_DATE = "{%- macro strftime_now(format) %}{{ DATES.get(format, '2024-07-26') }}{% endmacro -%}\n"
+# --system and --enable_thinking are each one line at the top of the source, so they hold wherever the template runs.
+SYSTEM = "{%- if messages[0].role != 'system' %}{% set messages = [{'role': 'system', 'content': TEXT}] + messages %}"
+SYSTEM += "{% endif %}{# --system #}\n"
+THINKING = "{%- set enable_thinking = SWITCH %}{# --enable_thinking #}\n"
+SETTING = re.compile(r"^{%-.*{# --(system|enable_thinking) #}\n", re.MULTILINE)
 
 
 def user_message(prompt: str, input: str = "") -> Message:
@@ -68,16 +74,28 @@ def with_fixed_date(source: str) -> str:
     return FIXED_DATE.replace("DATES", repr(dates)) + source
 
 
+def settings_in(source: str) -> dict[str, str]:
+    return {line[1]: line[0] for line in SETTING.finditer(source)}
+
+
+def jinja_string(text: str) -> str:
+    return '"' + text.translate(str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r"})) + '"'
+
+
 class Template:
     def __init__(self, tokenizer: Tokenizer, name: str, source: str) -> None:
-        self.tokenizer, self.name, self.source = tokenizer, name, with_fixed_date(source)
+        self.tokenizer, self.name = tokenizer, name
+        self.settings, self.body = settings_in(source), with_fixed_date(SETTING.sub("", source))
+        top = "".join(self.settings.values())
+        self.source = top + self.body
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         sandbox.filters["tojson"] = to_json
         sandbox.globals.update(tokenizer.named, raise_exception=refuse)
         try:  # {% generation %} marks answers for transformers, and writes nothing
-            self.jinja = sandbox.from_string(re.sub(r"({%-?\s*(?:end)?)generation(?=\s*-?%})", r"\1with", self.source))
+            body = re.sub(r"({%-?\s*(?:end)?)generation(?=\s*-?%})", r"\1with", self.body)
+            self.jinja = sandbox.from_string(tokenizer.hide_controls(top) + body)
         except TemplateSyntaxError as error:
             raise UserError(f"the template {name} is not valid Jinja, at line {error.lineno}: {error}") from error
         trial = self.render([user_message("QUESTION"), {"role": "assistant", "content": "ANSWER"}])
@@ -144,8 +162,8 @@ class Template:
         calls = any("tool_calls" in message for message in messages)
         results = any(message["role"] == "tool" for message in messages)
         if (
-            (calls and "tool_calls" not in self.source)
-            or (tools and "tools" not in self.source)
+            (calls and "tool_calls" not in self.body)
+            or (tools and "tools" not in self.body)
             or (results and self.name in ("alpaca", "plain"))
         ):
             raise UserError(
@@ -183,3 +201,17 @@ def load_template(tokenizer: Tokenizer, name: str | None) -> Template:
         raise UserError(f"template must be alpaca, chat, plain or a Jinja file, and there is no file {name}")
     with decoded(Path(name).open("rb"), Path(name)) as file:
         return Template(tokenizer, "file", file.read())
+
+
+def template_of_options(tokenizer: Tokenizer, options: DataOptions) -> Template:
+    """The template that --template, --system and --enable_thinking ask for. One that is not given is the model's."""
+    template = load_template(tokenizer, options.template)
+    settings = settings_in(tokenizer.chat_template or "") | template.settings
+    if options.system is not None:
+        settings["system"] = SYSTEM.replace("TEXT", jinja_string(options.system)) if options.system.strip() else ""
+    if options.enable_thinking is not None:
+        if "enable_thinking" not in template.body:
+            raise UserError(f"the template {template.name} has no switch for thinking; drop --enable_thinking")
+        settings["enable_thinking"] = THINKING.replace("SWITCH", json.dumps(options.enable_thinking))
+    source = "".join(sorted(settings.values())) + template.body
+    return template if source == template.source else Template(tokenizer, template.name, source)
