@@ -17,27 +17,53 @@ from pretrained.template import Template
 from util import UserError, say
 
 HITS = [name for name in METRICS if name.startswith("hits@")]
-NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+# Scripts that put no spaces between words: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Chinese characters.
+UNSPACED = re.compile(
+    "[\u0e00-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff]"
+)
+PUNCTUATION = re.escape(string.punctuation + "。、，．：；！？「」『』（）《》〈〉【】・")
 # A dash after a word or a number is no minus sign, and a comma belongs to a number only between thousands.
 NUMBER = re.compile(r"((?<![\w)])-\$?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+# The first group is punctuation that changes a number: a minus sign, a leading point, or anything between two digits.
+KEPT_OR_DROPPED = re.compile(
+    rf"((?<![\w)])-(?=\.?\d)|(?<![\w.])\.(?=\d)|(?<=\d)[{PUNCTUATION}]+(?=\d))|[{PUNCTUATION}]"
+)
 
 
-def words(text: str) -> list[str]:
-    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(NO_PUNCTUATION)).split()
+def after_reasoning(text: str) -> str:
+    """A thinking model's answer follows its </think>. If it was cut off before that, there is none."""
+    answer = text.rpartition("</think>")[2]
+    return "" if answer.lstrip().startswith("<think>") else answer
+
+
+def with_plain_numbers(text: str) -> str:
+    """-$1,250 becomes -1250. Each character of a script without spaces becomes a word, so that a sign can follow it."""
+    spaced = UNSPACED.sub(r" \g<0> ", text).replace("\N{MINUS SIGN}", "-")
+    return NUMBER.sub(lambda number: ("-" if number[1] else "") + number[2].replace(",", ""), spaced)
+
+
+def words_to_compare(answer: str, gold: str) -> list[list[str]]:
+    """SQuAD's words: lower case, with no punctuation and no articles. A step that would erase the gold is not taken."""
+    written = [with_plain_numbers(text.lower()) for text in (answer, gold)]
+    no_punctuation = [KEPT_OR_DROPPED.sub(r"\1", text) for text in written]
+    no_articles = [re.sub(r"\b(a|an|the)\b", " ", text) for text in no_punctuation]
+    texts = next((texts for texts in (no_articles, no_punctuation) if texts[1].strip()), written)
+    return [text.split() for text in texts]
 
 
 def exact_match(answer: str, gold: str) -> float:
-    return float(words(answer) == words(gold))
+    given, wanted = words_to_compare(answer, gold)
+    return float(given == wanted != [])
 
 
 def f1(answer: str, gold: str) -> float:
-    given, wanted = Counter(words(answer)), Counter(words(gold))
-    return 2 * (given & wanted).total() / (given + wanted).total() if given or wanted else 1.0
+    given, wanted = map(Counter, words_to_compare(answer, gold))
+    return 2 * (given & wanted).total() / (given + wanted).total() if wanted else 0.0
 
 
 def last_number(text: str) -> Decimal | None:
-    numbers = [Decimal("-" * bool(sign) + digits.replace(",", "")) for sign, digits in NUMBER.findall(text)]
-    return numbers[-1] if numbers else None
+    numbers = [sign + digits for sign, digits in NUMBER.findall(with_plain_numbers(text))]
+    return Decimal(numbers[-1]) if numbers else None
 
 
 def final_number(answer: str, gold: str) -> float:
@@ -61,7 +87,7 @@ def check_options(options: Options) -> None:
 
 
 def right_choices(question: Question, cites: bool) -> set[str]:
-    return set(question.sources) if cites else {answer.strip() for answer in question.answers}
+    return set(question.sources) if cites else {after_reasoning(answer).strip() for answer in question.answers}
 
 
 def check_questions(questions: list[Question], options: Options) -> None:
@@ -84,7 +110,8 @@ def mark(questions: list[Question], predictions: list[Prediction], names: list[s
     """Each row's marks, against the best of its right answers. A row has only those that apply to it."""
     cites, rows = any(question.sources for question in questions), []
     for question, (answer, ranking) in zip(questions, predictions, strict=True):
-        best = {name: max(compare(answer, gold) for gold in question.answers) for name, compare in COMPARISONS.items()}
+        given, golds = after_reasoning(answer), [after_reasoning(gold) for gold in question.answers]
+        best = {name: max(compare(given, gold) for gold in golds) for name, compare in COMPARISONS.items()}
         marks = {name: best[name] for name in names if name in best}
         right = right_choices(question, cites)
         for name in (name for name in names if name in HITS and right):

@@ -30,7 +30,26 @@ LIST = ["Yes", "Yes please", "Yesterday", "No", "Not", "a", "ab", "abc", "b", "c
         ("it is in Paris", "Paris, France", 0, 1 / 3),  # precision 1/4, recall 1/2
         ("go go go", "go go stop now", 0, 4 / 7),  # precision 2/3, recall 2/4
         ("", "Paris", 0, 0),
-        ("the", "a", 1, 1),
+        ("COVID-19 cost $1,000.", "covid19 cost 1000", 1, 1),
+        # A gold answer that the rules would erase.
+        ("the", "a", 0, 0),
+        ("....", "A", 0, 0),
+        ("", "A", 0, 0),
+        ("(a)", "A", 1, 1),
+        ("+", "-", 0, 0),
+        ("+", "+", 1, 1),
+        # Numbers that differ by their punctuation alone.
+        ("83373", "-833.73", 0, 0),
+        ("833.73", "-833.73", 0, 0),
+        ("-$833.73.", "-833.73", 1, 1),
+        ("1/2 cup", "12 cup", 0, 1 / 2),
+        ("5", ".5", 0, 0),
+        ("\N{MINUS SIGN}.5", "-.5", 1, 1),
+        # Scripts without spaces.
+        ("北京是首都", "南京是首都", 0, 4 / 5),
+        ("東京タワーです。", "東京タワーです", 1, 1),
+        ("สวัสดี", "สวัสด", 0, 10 / 11),
+        ("气温是-5度", "气温是5度", 0, 4 / 5),
     ],
 )
 def test_squad_rules(answer, gold, exact, f1):
@@ -50,6 +69,8 @@ def test_squad_rules(answer, gold, exact, f1):
         ("That is all.5", "5", 1),
         ("12345678901234567891", "12345678901234567890", 0),
         ("none", "none", 0),
+        ("答案是-5", "-5", 1),
+        ("\N{MINUS SIGN}5", "5", 0),
     ],
 )
 def test_final_number(answer, gold, right):
@@ -62,6 +83,22 @@ def test_shares_take_the_best_gold_answer_and_have_standard_errors():
     figures = metrics.summarise(metrics.mark(questions, predictions, ["exact_match", "f1"]))
     expected = {"exact_match": 0.25, "exact_match_stderr": 0.25, "f1": 5 / 12, "f1_stderr": 0.25}
     assert figures == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold", "right"),
+    [
+        ("<think>\n\n</think>\n\n42", "42", 1),
+        ("41? No.\n</think>\n42", "<think>6 times 7</think>42", 1),  # the prompt opened the block
+        ("<think>42</think>41", "42", 0),
+        ("<think>perhaps 42", "42", 0),
+    ],
+)
+def test_only_what_follows_the_reasoning_is_marked(answer, gold, right):
+    names = ["exact_match", "f1", "final_number"]
+    assert metrics.mark([Question([], "", [gold], [])], [Prediction(answer, [])], names) == [
+        dict.fromkeys(names, right)
+    ]
 
 
 def test_hits_over_all_rows_and_over_the_correctly_answered():
