@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -27,7 +28,7 @@ def short_errors() -> Iterator[None]:
         yield
     except (UserError, OSError) as error:
         is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        sys.exit(f"error: {error}" + "; free some disk space and repeat the command" * is_full)
+        sys.exit(printable(f"error: {error}") + "; free some disk space and repeat the command" * is_full)
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -36,10 +37,15 @@ def is_main_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def printable(text: str) -> str:
+    """Spells out control characters, which a terminal would obey. Newlines and tabs stay."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+
+
 def say(message: str) -> None:
     """Progress and notices: on stderr, once for all ranks."""
     if is_main_rank():
-        print(message, file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 say_once = cache(say)
@@ -60,6 +66,20 @@ def command_line(script: str, *arguments: str) -> str:
 
 def every(interval: int, step: int) -> bool:
     return interval > 0 and step % interval == 0
+
+
+def cgroup_limit(name: str) -> list[int]:
+    """The numbers of a container's limit, such as memory.max, or none where there is no limit."""
+    path = Path("/sys/fs/cgroup", name)
+    words = path.read_text().split() if path.exists() else []
+    return [] if "max" in words else [int(word) for word in words]
+
+
+def usable_cores() -> int:
+    """Those that the affinity mask, which Slurm sets, and a container's quota leave to this process."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    quota, period = cgroup_limit("cpu.max") or (cores, 1)
+    return max(1, min(cores, quota // period))
 
 
 def round_up(number: int, multiple: int) -> int:
