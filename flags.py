@@ -171,7 +171,7 @@ def help_text(command: str, description: str | None) -> str:
             continue
         choices = get_args(spec.type) if get_origin(spec.type) is Literal else ()
         value = "|".join(choices) or ("[false]" if is_switch(name) else "X ..." if is_list(name) else "X")
-        default = ",".join(spec.default) if is_list(name) else spec.default
+        default = ",".join(spec.default) if isinstance(spec.default, tuple) else spec.default
         meaning = spec.metadata["help"] + (f" ({default})" if default else "")
         lines += textwrap.wrap(f"  --{name} {value} ".ljust(36) + meaning, 120, subsequent_indent=" " * 36)
     return "\n".join(lines)

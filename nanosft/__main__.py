@@ -1,10 +1,9 @@
-"""The installed command: nanosft prepare|finetune|sample|score [options]"""
+"""The installed command: nanosft prepare|finetune|sample|score|export [options]"""
 
 import runpy
 import sys
-from pathlib import Path
 
-SCRIPTS = {"prepare": "prepare_alpaca", "finetune": "finetune", "sample": "sample", "score": "score"}
+from nanosft.process import SCRIPTS, put_scripts_on_path
 
 
 def main() -> None:
@@ -12,7 +11,7 @@ def main() -> None:
     if command not in SCRIPTS:
         print(f"usage: nanosft {'|'.join(SCRIPTS)} [options]; each command has its own --help")
         sys.exit(0 if command in ("-h", "--help") else 2)
-    sys.path.insert(0, str(Path(__file__).parent))  # the scripts import each other by their plain names
+    put_scripts_on_path()
     runpy.run_module(SCRIPTS[command], run_name="__main__", alter_sys=True)
 
 
