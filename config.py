@@ -64,6 +64,7 @@ class LoraOptions(ModelOptions):
     lora_alpha: float = result_option(32.0, FINETUNE, "an update is scaled by alpha / rank", least=1e-6)
     lora_targets: tuple[str, ...] = result_option((), FINETUNE, "layers by transformers' names (all in the blocks)")
     lora_dropout: float = result_option(0.0, FINETUNE, "on the adapter's input", below=1)
+    lora_train_stop: bool = result_option(True, FINETUNE, "train the embedding of an end of turn that the base lacks")
 
 
 @dataclass(frozen=True)

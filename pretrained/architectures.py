@@ -116,6 +116,7 @@ def write_config(config: GPTConfig, original: dict[str, Any]) -> dict[str, Any]:
             "model_type": "gpt2",
             "architectures": ["GPT2LMHeadModel"],
             "n_positions": config.block_size,
+            "n_ctx": config.block_size,
             "n_layer": config.n_layer,
             "n_head": config.n_head,
             "n_embd": config.n_embd,
@@ -181,4 +182,7 @@ def is_transposed(config: GPTConfig, name: str) -> bool:
 def to_theirs(config: GPTConfig, name: str, tensor: Tensor) -> dict[str, Tensor]:
     layer, _, kind = name.rpartition(".")
     parts = split_rows(config, layer, tensor)
-    return {f"{part}.{kind}": rows.T if is_transposed(config, name) else rows for part, rows in parts.items()}
+    tensors = {f"{part}.{kind}": rows.T if is_transposed(config, name) else rows for part, rows in parts.items()}
+    if config.norm == "layer" and not config.bias and (is_in_a_block(layer) or layer == "transformer.ln_f"):
+        tensors[f"{layer}.bias"] = torch.zeros(len(tensor))  # transformers' GPT-2 always has them
+    return tensors

@@ -50,6 +50,12 @@ def is_hub_name(name: str) -> bool:
     return bool(HUB_NAME.fullmatch(name)) and not is_file_name and not Path(name).exists()
 
 
+def split_revision(name: str) -> tuple[str, str | None]:
+    """NAME@REVISION -> its two parts. An @ in a path is part of the path."""
+    repo, _, revision = name.partition("@")
+    return (repo, revision) if revision and is_hub_name(name) else (name, None)
+
+
 def find_file(model: str, filename: str) -> Path | None:
     """One file of a folder or a hub model, or None where the model has no such file."""
     if Path(model).is_dir():

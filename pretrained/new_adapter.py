@@ -8,6 +8,7 @@ from torch import Tensor
 from config import LoraOptions
 from pretrained.adapter import ROWS, A, Adapter, B
 from pretrained.architectures import is_in_a_block, their_layers, their_matrices
+from pretrained.hub import split_revision
 from pretrained.read import TABLES, Weights, generator_for, merged
 from pretrained.template import Template
 from util import UserError, say
@@ -26,7 +27,7 @@ def new_adapter(weights: Weights, options: LoraOptions) -> Adapter:
             out, width = linear[part]
             uniform = torch.rand(rank, width, generator=generator_for(part, options.seed))
             tensors |= {part + A: (2 * uniform - 1) / width**0.5, part + B: torch.zeros(out, rank)}
-    trained_on = {weights.source: weights.fingerprint}
+    trained_on = {split_revision(weights.source)[0]: weights.fingerprint}
     return Adapter(weights.source, rank, options.lora_alpha, [], tensors, n_head=config.n_head, trained_on=trained_on)
 
 
@@ -43,9 +44,18 @@ def with_adapter(weights: Weights, options: LoraOptions, template: Template) -> 
     """With LoRA, an adapter given as `init` goes on training. Without, it is merged into its base."""
     if not options.use_peft:
         return merged(weights)
-    own_stop = weights.hf_config.get("eos_token_id", template.stop_ids[0])
-    never_learnt = set(template.stop_ids[:1]) - set(own_stop if isinstance(own_stop, list) else [own_stop])
-    token_ids = sorted({*template.tokenizer.added_ids, *never_learnt})  # frozen, these could not be learnt
+    token_ids = list(template.tokenizer.added_ids)  # frozen, their rows could not be learnt
+    own_stops = weights.hf_config.get("eos_token_id", template.stop_ids)
+    is_new_stop = template.stop_ids[0] not in [*(own_stops if isinstance(own_stops, list) else [own_stops]), *token_ids]
+    if is_new_stop and options.lora_train_stop:
+        token_ids.append(template.stop_ids[0])
+        say(
+            f"The adapter also trains the embedding of {template.stop_tokens[0]}, which ends a turn and is not the "
+            "base model's own end token. llama.cpp and vLLM refuse such an adapter: give them the merged model, or "
+            "for a portable adapter pass --lora_train_stop false."
+        )
+    if options.rope_scale:
+        say("PEFT does not apply --rope_scale by itself: load the base with the config.json in the adapter's folder.")
     if weights.adapter:
         say(f"Going on with the adapter's own rank ({weights.adapter.rank}), alpha and layers.")
     adapter = with_trained_rows(weights.adapter or new_adapter(weights, options), weights, token_ids)

@@ -14,8 +14,9 @@ from config import ModelOptions
 from model import GPTConfig, head_centre, initial_weight
 from pretrained import architectures, checkpoint_files
 from pretrained.adapter import Adapter, read_adapter
-from pretrained.hub import find_file, model_folder
-from pretrained.tensor_files import PickledConfig, Stored, fingerprint, open_file
+from pretrained.hub import find_file, full_name, model_folder, split_revision
+from pretrained.tensor_files import PickledConfig, Stored, fingerprint, open_file, while_unchanged
+from pretrained.tokenizer_files import fetch_small_files
 from util import UserError, read_json, say
 
 TABLES = ("transformer.wte.weight", "lm_head.weight")  # the tensors with one row a token
@@ -25,23 +26,27 @@ NOT_WEIGHTS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_fre
 @dataclass
 class Weights:
     config: GPTConfig
-    read: Callable[[str], Tensor]
+    read: Callable[[str], Tensor]  # raises a UserError if the files have changed since they were opened
     source: str  # opens these weights again, from any working folder
     fingerprint: str
     tokenizer: str = "gpt2"
     hf_config: dict[str, Any] = field(default_factory=dict)
     file_layout: dict[str, tuple[str, bool]] | None = None  # a PyTorch checkpoint's name -> (ours, transposed)
     adapter: Adapter | None = None  # `read` gives its base
+    small_files: dict[str, bytes] = field(default_factory=dict)  # those that go into a saved model, by name
 
 
 def open_weights(name: str, options: ModelOptions) -> Weights:
     path = model_folder(Path(name))
     if path.is_file():
         return open_checkpoint_file(path, options.n_head)
-    if not (config_file := find_file(name, "config.json")):
-        if adapter_file := find_file(name, "adapter_config.json"):
-            return open_adapter(name, adapter_file, options)
+    config_file, adapter_config = find_file(name, "config.json"), find_file(name, "adapter_config.json")
+    if adapter_config and not (config_file and weight_files(name)):
+        return open_adapter(name, adapter_config, options)
+    if not config_file:
         raise UserError(f"{name} is not a model: found no config.json there; check the name given to --init")
+    if adapter_config:
+        say(f"{name} holds a whole model and an adapter. The adapter is not used; to use it, give it its own folder.")
     if "format_version" in read_json(config_file):
         raise UserError(f"the run {name} has saved no model or checkpoint yet")
     if (path / "state.json").exists():
@@ -75,11 +80,7 @@ def weight_files(name: str) -> list[Path]:
             if missing := [shard for shard, path in shards.items() if not path]:
                 raise UserError(f"{name} lacks {missing[0]}; copy or download it again")
             return [path for path in shards.values() if path]
-    raise UserError(f"{name} holds neither model.safetensors nor pytorch_model.bin; copy or download it again")
-
-
-def full_name(name: str) -> str:
-    return str(model_folder(Path(name)).resolve()) if Path(name).exists() else name
+    return []
 
 
 def open_hugging_face(name: str, config_file: Path) -> Weights:
@@ -88,7 +89,9 @@ def open_hugging_face(name: str, config_file: Path) -> Weights:
         config = architectures.read_config(hf_config)
     except KeyError as error:
         raise UserError(f"the config.json of {name} lacks {error}") from error
-    files = weight_files(name)
+    small_files = fetch_small_files(name)  # before the weights, so that a cache which has those has everything
+    if not (files := weight_files(name)):
+        raise UserError(f"{name} holds neither model.safetensors nor pytorch_model.bin; copy or download it again")
     stored = {with_gpt2_prefix(key): read for file in files for key, read in open_file(file)[0].items()}
 
     def their_names(ours: str) -> list[str]:
@@ -104,7 +107,10 @@ def open_hugging_face(name: str, config_file: Path) -> Weights:
     check_names(name, {theirs for ours in architectures.tensor_shapes(config) for theirs in their_names(ours)}, stored)
     has_tokenizer = config.rope_theta or find_file(name, "tokenizer.json") or find_file(name, "vocab.json")
     tokenizer = name if has_tokenizer else "gpt2"
-    return Weights(config, read, full_name(name), fingerprint([config_file, *files]), tokenizer, hf_config)
+    identity = fingerprint([config_file, *files])
+    return Weights(
+        config, while_unchanged(files, read), full_name(name), identity, tokenizer, hf_config, small_files=small_files
+    )
 
 
 def open_checkpoint_file(path: Path, n_head: int | None) -> Weights:
@@ -138,7 +144,7 @@ def open_checkpoint_file(path: Path, n_head: int | None) -> Weights:
     ours = {name: with_gpt2_prefix(name) for name in in_file if not NOT_WEIGHTS.fullmatch(name)}
     return Weights(
         config,
-        lambda name: stored[name]().T if name in flipped else stored[name](),
+        while_unchanged([path], lambda name: stored[name]().T if name in flipped else stored[name]()),
         str(path.resolve()),
         fingerprint([path]),
         file_layout={name: (ours[name], ours[name] in flipped) for name in ours},
@@ -148,12 +154,14 @@ def open_checkpoint_file(path: Path, n_head: int | None) -> Weights:
 def open_own_checkpoint(folder: Path) -> Weights:
     config = GPTConfig(**checkpoint_files.read_state(folder)["model"])
     files, hf_config = sorted(folder.glob("*.safetensors")), read_json(folder / "config.json")
-    read = checkpoint_files.weight_reader(folder, architectures.tensor_shapes(config))
-    return Weights(config, read, str(folder.resolve()), fingerprint(files), str(folder), hf_config)
+    read = while_unchanged(files, checkpoint_files.weight_reader(folder, architectures.tensor_shapes(config)))
+    name = str(folder.resolve())
+    return Weights(config, read, name, fingerprint(files), str(folder), hf_config, small_files=fetch_small_files(name))
 
 
 def open_adapter(name: str, config_file: Path, options: ModelOptions) -> Weights:
-    if not (file := find_file(name, "adapter_model.safetensors")):
+    small_files = fetch_small_files(name)
+    if not (file := find_file(name, "adapter_model.safetensors") or find_file(name, "adapter_model.bin")):
         raise UserError(f"{name} lacks adapter_model.safetensors; copy or download it again")
     adapter = read_adapter(config_file, file)
     if adapter.base == "scratch":
@@ -162,14 +170,20 @@ def open_adapter(name: str, config_file: Path, options: ModelOptions) -> Weights
         base = open_weights(adapter.base, replace(options, n_head=options.n_head or adapter.n_head))
     except UserError as error:
         raise UserError(f"cannot open {adapter.base}, the base of the adapter {name}: {error}") from error
-    if adapter.trained_on.get(base.source, base.fingerprint) != base.fingerprint:
+    if adapter.trained_on.get(split_revision(base.source)[0], base.fingerprint) != base.fingerprint:
         raise UserError(f"{adapter.base} has changed since the adapter {name} was trained on it; give its run's model/")
     base = with_new_tokens(base, [token for token in adapter.token_ids if token >= base.config.vocab_size])
     if adapter.rope_scale:
         base = with_rope_scale(base, adapter.rope_scale)
     adapter.check_fits(base.config)
     tokenizer = name if find_file(name, "tokenizer.json") else base.tokenizer
-    return replace(base, adapter=adapter, tokenizer=tokenizer, fingerprint=base.fingerprint + fingerprint([file]))
+    return replace(
+        base,
+        adapter=replace(adapter, base=base.source, trained_on={split_revision(base.source)[0]: base.fingerprint}),
+        tokenizer=tokenizer,
+        fingerprint=base.fingerprint + fingerprint([file]),
+        small_files=base.small_files | small_files,
+    )
 
 
 def check_heads(config: GPTConfig) -> None:

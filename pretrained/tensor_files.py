@@ -66,6 +66,24 @@ def open_file(path: Path) -> tuple[Stored, dict[str, Any]]:
     return {name: tensor.detach for name, tensor in strip_state_prefix(state).items()}, beside
 
 
+def while_unchanged(files: list[Path], read: Callable[[str], Tensor]) -> Callable[[str], Tensor]:
+    """A LoRA run reads its base again hours later, to merge into it. By then the files may be another model's."""
+
+    def stamp(path: Path) -> tuple[int, int, int] | None:
+        status = path.stat() if path.exists() else None
+        return status and (status.st_ino, status.st_size, status.st_mtime_ns)
+
+    stamps = {path.absolute(): stamp(path) for path in files}
+
+    def checked_read(name: str) -> Tensor:
+        for path, at_the_start in stamps.items():
+            if stamp(path) != at_the_start:
+                raise UserError(f"{path} was replaced or removed while in use; put the original back, and try again")
+        return read(name)
+
+    return checked_read
+
+
 def fingerprint(files: list[Path]) -> str:
     """Tells one model from another by 256 samples of each file, so that it costs no start-up time."""
     digest = hashlib.sha256()

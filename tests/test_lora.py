@@ -1,11 +1,14 @@
 """LoRA against PEFT."""
 
 import json
+import shutil
 from pathlib import Path
 
 import peft
 import pytest
 import torch
+import transformers
+from local_hub import local_hub
 from safetensors.torch import load_file
 from tiny import (
     assert_matches,
@@ -135,3 +138,123 @@ def test_an_adapter_refuses_a_base_that_has_changed():
     make_model(initializer_range=0.2)
     with pytest.raises(UserError, match="has changed since"):
         load(run / "adapter")
+
+
+def assert_same_logits(ours, theirs):
+    torch.testing.assert_close(logits_of(ours), logits_of(theirs), atol=1e-4, rtol=0)
+
+
+def peft_adapter(folder="theirs", safe_serialization=True, **settings):
+    """A PEFT adapter on base/ whose every tensor has moved, as after training."""
+    model = peft.get_peft_model(reload("base"), peft.LoraConfig(r=2, **settings))
+    for weight in model.parameters():
+        weight.data += 0.05 * torch.randn_like(weight) * weight.requires_grad
+    model.save_pretrained(folder, safe_serialization=safe_serialization, save_embedding_layers=False)
+    return model
+
+
+def test_lora_on_a_finished_lora_run_goes_on_with_its_adapter():
+    make_model("llama")
+    make_rows()
+    first = train("--use_peft", "first")
+    second = train("--init first --use_peft --max_steps 1 --learning_rate 0", "second")
+    on_the_original_base = peft.PeftModel.from_pretrained(reload("base"), second / "adapter")
+    assert_same_logits(on_the_original_base, reload(first / "model"))
+    assert json.loads((second / "adapter/adapter_config.json").read_text())["base_model_name_or_path"].endswith("base")
+
+
+def test_a_run_that_has_only_its_adapter_opens():
+    make_model()
+    make_rows()
+    expected = reload(train("--use_peft") / "model")
+    shutil.rmtree("run/model")
+    assert_same_logits(load("run")[0], expected)
+
+
+@pytest.mark.parametrize("init", ["base", "base.pth", "run/checkpoints/step-00000002"])
+@pytest.mark.parametrize("fate", ["replaced", "removed"])
+def test_a_base_that_changes_while_it_is_open_is_refused(init, fate):
+    torch.save(make_model().state_dict(), "base.pth")
+    if init.startswith("run"):
+        make_rows()
+        train("--save_interval 2")
+    weights, _ = open_pretrained(init, options_for("--tokenizer base --n_head 2"))
+    weights.read("transformer.wte.weight")
+    for file in [Path(init)] if init.endswith(".pth") else Path(init).glob("*.safetensors"):
+        content = file.read_bytes()
+        file.unlink()
+        if fate == "replaced":
+            file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    with pytest.raises(UserError, match="replaced or removed"):
+        weights.read("transformer.wte.weight")
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"init_lora_weights": "olora"}, "olora"),
+        ({"bias": "all"}, "bias"),
+        ({"trainable_token_indices": {"embed_tokens": [1, 2], "lm_head": [3, 4]}}, "trainable_token_indices"),
+        ({"task_type": "SEQ_CLS"}, "SEQ_CLS"),
+        ({"use_a_later_invention": True}, "use_a_later_invention"),
+    ],
+)
+def test_an_adapter_that_would_be_another_model_here_is_refused_by_name(settings, named):
+    make_model("mistral")
+    peft_adapter()
+    config = Path("theirs/adapter_config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    with pytest.raises(UserError, match=named):
+        load("theirs")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("mistral", {"safe_serialization": False}),
+        ("mistral", {"init_lora_weights": "gaussian", "layers_to_transform": [1]}),
+        ("mistral", {"trainable_token_indices": [9, 3, 200]}),
+        ("llama", {"trainable_token_indices": [9, 3, 200]}),
+    ],
+)
+def test_pefts_files_load_with_a_config_json_beside_them(architecture, settings):
+    make_model(architecture)
+    theirs = peft_adapter(**settings)
+    shutil.copy("base/config.json", "theirs")
+    assert_same_logits(load("theirs")[0], theirs)
+
+
+def test_a_rope_scale_adapter_brings_the_config_that_peft_needs(capsys):
+    make_model("llama")
+    make_rows()
+    run = train("--use_peft --rope_scale 4")
+    assert "load the base with the config.json" in capsys.readouterr().err
+    config = transformers.AutoConfig.from_pretrained(run / "adapter")
+    base = transformers.AutoModelForCausalLM.from_pretrained("base", config=config)
+    assert_same_logits(peft.PeftModel.from_pretrained(base, run / "adapter"), reload(run / "model"))
+    assert_same_logits(load(run / "adapter")[0], reload(run / "model"))
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_a_trained_stop_token_is_announced_and_can_be_declined(portable, capsys):
+    make_model("llama", chat_template=CHATML)
+    make_rows()
+    run = train("--use_peft --max_steps 1" + " --lora_train_stop false" * portable)
+    assert ("--lora_train_stop false" not in capsys.readouterr().err) == portable
+    assert all("lora_" in name for name in load_file(run / "adapter/adapter_model.safetensors")) == portable
+
+
+def test_an_adapter_keeps_the_commit_of_its_hub_base(monkeypatch):
+    make_model("llama")
+    make_rows()
+    with local_hub(monkeypatch) as hub:
+        commit = hub.publish("org/tiny", "base")
+        run = train("--init org/tiny --use_peft")
+        settings = peft.PeftConfig.from_pretrained(run / "adapter")
+        assert (settings.base_model_name_or_path, settings.revision) == ("org/tiny", commit)
+        make_model("llama", initializer_range=0.2)
+        hub.publish("org/tiny", "base")
+        shutil.rmtree("hub-cache")
+        hub.new_launch()
+        assert_same_logits(load(run / "adapter")[0], reload(run / "model"))
