@@ -10,46 +10,68 @@ if __name__ == "__main__":
     options = flags.from_command_line("prepare", __doc__)
 
 import sys
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from config import Options
-from corpus.open import Prepared, lock_on, read_folder, read_meta, summary
-from corpus.sources import DATA_FOLDER, Source, find_source, is_prepared
-from corpus.write import template_for, write_folder
-from pretrained.tokenizer import Tokenizer, load_tokenizer
-from util import NO_LABEL, UserError, command_line, short_errors
+from corpus.all_cores import on_all_cores
+from corpus.chunks import Chunk, in_chunks, label_chunk
+from corpus.examples import to_example
+from corpus.folder import Prepared, describe, read_folder, read_meta
+from corpus.labels import Labeller
+from corpus.report import first_example, histogram, summary, why_no_validation
+from corpus.sources import DATA_FOLDER, Source, find_source, is_prepared, lock_on
+from corpus.write import Spool, check_usable, hold_out, read_splits, template_for, write_files
+from pretrained.template import Template
+from pretrained.tokenizer import load_tokenizer, tokenizer_of
+from util import UserError, atomic_folder, command_line, printable, short_errors
 
 
-def histogram(lengths: np.ndarray) -> str:
-    powers = np.ceil(np.log2(lengths)).astype(int)
-    counts = np.bincount(powers)
-    return "\n".join(
-        f"  up to {2**power:>6,} tokens {counts[power]:>9,} {'#' * int(np.ceil(40 * counts[power] / counts.max()))}"
-        for power in range(powers.min(), len(counts))
+def prepare(source: Source, template: Template, options: Options, folder: Path) -> None:
+    context_length = options.context_length or template.tokenizer.context_length
+    meta = describe(source, template, options, context_length) | {"val_given": bool(options.val_dataset)}
+
+    # 1. Read the rows, as they are needed: {"instruction": ..., "input": ..., "output": ...}
+    splits = read_splits(source, template, options, context_length)
+
+    def label_rows(rows: list) -> Chunk:
+        # 2. A row of any shape becomes a conversation: the user's message, and the assistant's answer.
+        examples = [to_example(place, row, options.columns) for place, row in rows]
+        # 3. The template writes the prompt, and the tokenizer encodes it and the answer apart:
+        #      input_ids = prompt               + answer + stop token
+        #      labels    = [-100] * len(prompt) + answer + stop token
+        return label_chunk(examples, Labeller(template, options, context_length))
+
+    with atomic_folder(folder) as draft, Spool(draft) as spool:  # the folder appears whole or not at all
+        for split, rows in splits.items():
+            for chunk in on_all_cores(label_rows, in_chunks(rows)):
+                spool.add(split, chunk)
+        check_usable(spool, source, options, context_length)
+
+        # 4. Hold out the validation split, by a hash of each question.
+        in_val = hold_out(spool, source, options.val_size)
+
+        # 5. Write train.arrow, val.arrow and meta.json.
+        write_files(spool, in_val, meta, options.val_size)
+
+
+def joined_source(options: Options) -> Source:
+    sources = [find_source(dataset) for dataset in options.dataset]
+    validation = [find_source(dataset) for dataset in options.val_dataset]
+    if len(sources + validation) > 1 and not all(source.train for source in sources + validation):
+        raise UserError("custom_dataset is prepared on its own; finetune.py can mix it with other sets")
+    name = "+".join(source.name for source in sources)[:100]
+    val_files = [path for source in validation for path in source.val or source.train]
+    return Source(
+        name,
+        train=[path for source in sources for path in source.train],
+        val=val_files or [path for source in sources for path in source.val],
+        archives=[path for source in sources + validation for path in source.archives],
+        is_named=name == "alpaca"
+        or all(source.is_named for source in sources),  # finetune_data/alpaca becomes that set
     )
-
-
-def marked(input_ids: np.ndarray, labels: np.ndarray, tokenizer: Tokenizer) -> str:
-    """An example's text, with what is trained in [[double brackets]]."""
-    parts = []
-    for trained, pairs in groupby(zip(input_ids, labels, strict=True), key=lambda pair: pair[1] != NO_LABEL):
-        text = tokenizer.decode([token for token, _ in pairs])
-        text = text if len(text) <= 1000 else f"{text[:500]} ... {text[-500:]}"
-        parts.append(f"[[{text}]]" if trained else text)
-    return "".join(parts)
-
-
-def report(data: Prepared, tokenizer: Tokenizer) -> None:
-    meta, lengths = data.meta, np.concatenate([data.train.lengths, data.val.lengths])
-    print(f"{data.name}: {summary(meta)}")
-    print(f"{len(data.train):,} to train on, {len(data.val):,} to validate on; {meta['duplicates']:,} are duplicates")
-    print(f"{lengths.sum():,} tokens, {meta['trained_share']:.0%} of them trained; template {meta['template']}")
-    print(histogram(lengths))
-    print(f"\nThe first example, with the trained part in [[ ]]:\n\n{marked(*data.train[0], tokenizer)}\n")
 
 
 def check_replaceable(folder: Path) -> None:
@@ -59,41 +81,39 @@ def check_replaceable(folder: Path) -> None:
         raise UserError(f"{folder} holds files that prepare did not write; choose another --output_dir")
 
 
-def tokenizer_name(options: Options) -> str:
-    init = options.init or "gpt2"
-    return options.tokenizer or ("gpt2" if init == "scratch" or Path(init).is_file() else init)
+def report(data: Prepared, template: Template, options: Options) -> None:
+    meta, lengths = data.meta, np.concatenate([data.train.lengths, data.val.lengths])
+    print(printable(summary(data)))
+    print(f"{len(data.train):,} to train on, {len(data.val):,} to validate on; {meta['duplicates']:,} are duplicates")
+    if not len(data.val) and options.val_size != 0:
+        print(printable(why_no_validation(data)))
+    print(f"{lengths.sum():,} tokens, {meta['trained_share']:.0%} of them trained; template {meta['template']}")
+    print(histogram(lengths), end="\n\n")
+    print(printable(first_example(data.train, template)))
+
+
+def finetune_command(folder: str, options: Options) -> str:
+    words = ["--dataset", folder]
+    given = {"init": [options.init], "tokenizer": [options.tokenizer], "add_tokens": options.add_tokens}
+    for name, values in given.items():
+        words += [f"--{name}", *map(str, values)] if any(values) else []
+    return command_line("finetune", *words)
 
 
 def main(options: Options) -> dict[str, Any]:
     """Returns meta.json's content, and the folder."""
-    sources = [find_source(dataset) for dataset in options.dataset]
-    validation = [find_source(dataset) for dataset in options.val_dataset]
-    if len(sources + validation) > 1 and not all(source.train for source in sources + validation):
-        raise UserError("custom_dataset is prepared on its own; finetune.py can mix it with other sets")
-    val_files = [path for source in validation for path in source.val or source.train]
-    source = Source(
-        "+".join(source.name for source in sources)[:100],
-        [path for source in sources for path in source.train],
-        val_files or [path for source in sources for path in source.val],
-    )
+    source = joined_source(options)
     shown = options.output_dir or str(DATA_FOLDER / source.name)
     folder = Path(shown).resolve()
     check_replaceable(folder)
-    tokenizer = load_tokenizer(tokenizer_name(options), options.add_tokens)
-    # Plain completions take the template of the sets that they are mixed with.
-    template = min((template_for(each, options, tokenizer) for each in sources), key=lambda own: own.name == "plain")
+    tokenizer = load_tokenizer(options.tokenizer or tokenizer_of(options.init or "gpt2"), options.add_tokens)
+    template = template_for(source, options, tokenizer)
     with lock_on(folder):
-        write_folder(folder, source, template, options, options.context_length or tokenizer.context_length)
-        report(read_folder(folder, source.name), tokenizer)
-    command = ["--dataset", shown]
-    for name, values in (
-        ("init", [options.init]),
-        ("tokenizer", [options.tokenizer]),
-        ("add_tokens", options.add_tokens),
-    ):
-        command += [f"--{name}", *map(str, values)] if any(values) else []
-    print(f"Wrote {shown}. To train on it: {command_line('finetune', *command)}")
-    return read_meta(folder) | {"folder": shown}
+        prepare(source, template, options, folder)
+        data = read_folder(folder, source.name)
+    report(data, template, options)
+    print(f"Wrote {shown}. To train on it: {finetune_command(shown, options)}")
+    return data.meta | {"folder": shown}
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import chain, islice
 from typing import Any
 
+from util import usable_cores
+
 worker_function: Callable
 
 
@@ -36,11 +38,11 @@ def run_in_worker(rows: list) -> Any:
 def on_all_cores(function: Callable, chunks: Iterator[list]) -> Iterator:
     """Like map. The workers are forked, and so share the tokenizer; forking is safe on Linux alone."""
     first = list(islice(chunks, 3))
-    if len(first) < 3 or sys.platform != "linux":
+    if len(first) < 3 or sys.platform != "linux" or usable_cores() == 1:
         yield from map(function, chain(first, chunks))
         return
     function(first[0][:1])  # builds the tokenizer once, for all workers
-    cores, waiting = min(len(os.sched_getaffinity(0)), 32), []
+    cores, waiting = min(usable_cores(), 32), []
     with ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), start_worker, (function,)) as pool:
         for rows in chain(first, chunks):
             waiting.append(pool.submit(run_in_worker, rows))

@@ -1,37 +1,27 @@
-"""Recognises a row's shape from its columns, and turns every shape into one form: a conversation."""
+"""Turns a row of any shape into one form: a conversation, or a document."""
 
-import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from decimal import Decimal
-from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from config import DataOptions
-from corpus.rows import JSON, MAX_ROW_CHARACTERS, Formatted, Written, clean_name, lines_of, open_text, read_rows
+from corpus.messages import as_content, as_messages, holds_messages
+from corpus.rows import lines_of, open_text, read_rows
+from corpus.shapes import NESTED_ROWS, PART_OF, USUAL_ANSWERS, Shape, clean_name, find_shape, known_names, name_of
 from corpus.sources import find_source
+from corpus.tables import Rows
+from corpus.values import as_answers, as_nested, as_switch, as_texts, is_blank
+from corpus.values import as_text as as_text
 from pretrained.template import Message, user_message
 from util import UserError
 
-MAX_WHITE_SPACE = 500_000  # a longer run overflows the stack of tiktoken's pattern
-# The parts of an example, and the column names that give each.
-PARTS = {
-    "prompt": ("instruction", "question", "prompt"),
-    "input": ("input", "context"),
-    "answer": ("output", "response", "answer", "answers", "target", "completion"),
-    "chat": ("messages", "conversations", "conversation"),
-    "system": ("system", "system_prompt"),
-    "source": ("source", "sources"),
-    "text": ("text",),
-    "tools": ("tools", "functions"),
-    "mask": ("mask",),
-}
-PART_OF = {name: part for part, names in PARTS.items() for name in names}
-DOCUMENT_COLUMNS = {"text", "", "id", "url", "title", "source", "meta", "metadata", "date", "timestamp"}
-ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
-ROLES |= {"assistant": "assistant", "gpt": "assistant", "bot": "assistant", "model": "assistant", "tool": "tool"}
+
+class Tokens(NamedTuple):
+    """A row that a user's own code has tokenised."""
+
+    input_ids: list[int]
+    labels: list[int]
 
 
 @dataclass
@@ -41,167 +31,172 @@ class Example:
     sources: list[str] = field(default_factory=list)
     tools: list | None = None
     document: str | None = None  # in place of messages
-    is_completion: bool = False  # of a prompt that brings its own formatting, and so wants no template
+    tokens: Tokens | None = None  # in place of messages
+    is_completion: bool = False  # of a prompt that may bring its own formatting
+    unwanted: str = ""  # why the file says not to train on this row
+    # For the report and for error messages:
+    place: str = field(default="", compare=False)
+    unused: list[str] = field(default_factory=list, compare=False)  # the fields whose values are not used
+    notes: list[str] = field(default_factory=list, compare=False)  # each completes "3 rows ..."
+    answer_column: str = field(default="", compare=False)  # if its name is not a usual one
     row: dict[str, Any] = field(default_factory=dict, compare=False)  # the file's own fields, from read_examples
 
 
-@lru_cache
-def renamings(columns: tuple[str, ...]) -> dict[str, str]:
-    """--columns, as {our name: the file's}."""
-    pairs = [pair.partition("=") for pair in columns]
-    if not all(equals and clean_name(ours) in PART_OF for ours, equals, _ in pairs):
+class Fields:
+    """A row's values by part. It remembers which keys were read, so that the others can be reported."""
+
+    def __init__(self, row: dict[str, Any], shape: Shape) -> None:
+        self.row, self.shape = row, shape
+        self.read: set[str] = set()
+
+    def peek(self, part: str) -> Any:
+        keys = self.shape.get(part, ())
+        if len(keys) > 1:  # --columns instruction=subject+body
+            return "\n\n".join(text for key in keys for text in as_texts(self.row[key], key))
+        return self.row[keys[0]] if keys else None
+
+    def take(self, part: str) -> tuple[Any, str]:
+        """The value and its column's name."""
+        keys = self.shape.get(part, (part,))
+        self.read.update(self.shape.get(part, ()))
+        return self.peek(part), keys[0]
+
+    def text(self, part: str) -> str:
+        return as_content(*self.take(part)) if part in self.shape else ""
+
+    def has(self, part: str) -> bool:
+        return part in self.shape and not is_blank(self.peek(part))
+
+    def unread(self) -> list[str]:
+        return [key for key, value in self.row.items() if key and key not in self.read and not is_blank(value)]
+
+
+def opening_messages(fields: Fields) -> list[Message]:
+    """The chat or the prompt: all but an answer that has a column of its own."""
+    if "chat" in fields.shape:
+        masked = [clean_name(speaker) for speaker in fields.text("mask").split(",") if speaker]
+        return as_messages(*fields.take("chat"), masked) if fields.has("chat") else []
+    if holds_messages(fields.peek("prompt")):  # TRL's form, in which only the completion is trained
+        return [message | {"weight": 0} for message in as_messages(*fields.take("prompt"), [])]
+    return [user_message(fields.text("prompt"), fields.text("input"))]
+
+
+def add_answer(example: Example, fields: Fields, need_answers: bool) -> None:
+    shape, messages = fields.shape, example.messages
+    column = name_of(shape, "answer")
+    follows_turns = "chat" in shape or column in ("chosen", "completion") or "weight" in messages[0]
+    if follows_turns and holds_messages(fields.peek("answer")):
+        reply = as_messages(*fields.take("answer"), [])
+        messages[:] = messages + reply if reply[0]["role"] == "assistant" else reply  # it may repeat the prompt
+    elif "chat" not in shape or fields.has("answer"):
+        if messages and messages[-1]["role"] == "assistant":
+            chat = name_of(shape, "chat") or name_of(shape, "prompt")
+            raise UserError(f"{chat} or {column} could hold the answer; choose, as in --columns messages={chat}")
+        example.answers = as_answers(*fields.take("answer"))
+        if example.is_completion:
+            example.answers = [answer.removesuffix("<|endoftext|>") for answer in example.answers]
+        trained = as_answers(*fields.take("solution")) if "solution" in shape else example.answers
+        if len(trained) > 1 and len(set(trained)) > 1:
+            example.notes.append("list several answers, of which only the first is trained")
+        if trained or need_answers:
+            messages.append({"role": "assistant", "content": trained[0] if trained else ""})
+        example.answers = example.answers or trained
+        if column and column not in USUAL_ANSWERS and "solution" not in shape:
+            example.answer_column = shape["answer"][0]
+        return
+    example.answers = [messages[-1]["content"]] if messages and messages[-1]["role"] == "assistant" else []
+
+
+def add_context(example: Example, fields: Fields) -> None:
+    """The earlier turns, the system message and the tools."""
+    messages, history = example.messages, fields.peek("history")
+    if isinstance(history, list) or (isinstance(history, str) and history.startswith(("[[", "[{", "[(", "[]"))):
+        start = 1 if messages and messages[0]["role"] == "system" else 0
+        messages[start:start] = as_messages(*fields.take("history"), [])
+    if fields.has("system") and messages:
+        system = as_content(fields.peek("system"), "system")
+        if messages[0]["role"] != "system" and system.strip():
+            messages.insert(0, {"role": "system", "content": system})
+        if messages[0]["content"] == system:
+            fields.take("system")
+    if fields.has("tools"):
+        example.tools = as_nested(*fields.take("tools"), list) or None
+        if example.tools and name_of(fields.shape, "chat") == "conversations":  # ShareGPT leaves out the wrapper
+            tools = [as_nested(tool, "a tool", dict) for tool in example.tools]
+            example.tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+
+
+def why_unwanted(fields: Fields) -> str:
+    if fields.has("media"):
+        column = name_of(fields.shape, "media")
         raise UserError(
-            f"columns must look like instruction=Q,output=A, with one of {', '.join(PART_OF)} before each ="
+            f"only text can be trained, and this row has {column}; to use its text alone: --columns {column}="
         )
-    return {clean_name(ours): clean_name(theirs) for ours, _, theirs in pairs}
+    if (verdict := str(fields.peek("wanted")).lower()) in ("true", "false"):  # a number could be a class
+        _, column = fields.take("wanted")
+        return f"{column} false" if verdict == "false" else ""
+    if (weight := as_switch(fields.peek("weight"))) is not None:
+        _, column = fields.take("weight")
+        return "" if weight else f"{column} 0"
+    return ""
 
 
-@lru_cache
-def find_shape(keys: tuple[str, ...], columns: tuple[str, ...], need_answers: bool) -> dict[str, str]:
-    """Which of a row's keys holds each part. The key of a prompt's completion is also given under "completion"."""
-    renamed, found = renamings(columns), [(clean_name(key), key) for key in keys]
-    listed = f"the columns are {', '.join(repr(key[:40]) for key in keys[:20])}"
-    if absent := set(renamed.values()) - {"", *dict(found)}:
-        raise UserError(f"--columns names {min(absent)!r}, but {listed}")
-    asked = {PART_OF[ours] for ours in renamed}
-    pairs = [(ours, dict(found)[theirs]) for ours, theirs in renamed.items() if theirs]
-    pairs += [
-        (name, key)
-        for name, key in found
-        if name in PART_OF and PART_OF[name] not in asked and name not in renamed.values()
-    ]
-    shape = {PART_OF[name]: key for name, key in pairs}
-    if "text" in shape and ("text" in asked or (not asked and dict(found).keys() <= DOCUMENT_COLUMNS)):
-        return {"text": shape["text"]}
-    if "chat" in shape and ("chat" in asked or "answer" not in shape):
-        # Beside a chat, `source` nearly always names the collection that it came from, and is nothing to cite.
-        return {part: shape[part] for part in ("chat", "system", "tools", "mask", *asked & {"source"}) if part in shape}
-    for name, key in pairs:
-        part = "answer" if PART_OF[name] == "chat" and "answer" not in asked else PART_OF[name]
-        if key != shape[part]:
-            raise UserError(
-                f"{listed}, so {key} or {shape[part]} could hold the {part}; choose, as in --columns {name}={key}"
-            )
-    has_prompt = "prompt" in shape or "input" in shape
-    if not has_prompt or (need_answers and "answer" not in shape):
-        raise UserError(
-            f"no {'answer' if has_prompt else 'prompt'} found: {listed}. Add it, or name yours as in "
-            "--columns instruction=Q,output=A (for documents, text=T)"
-        )
-    shape = {part: key for part, key in shape.items() if part not in ("chat", "text", "mask")}
-    return shape | {name: key for name, key in pairs if name == "completion" and "prompt" in dict(pairs)}
-
-
-def as_text(value: Any, name: str) -> str:
-    if isinstance(value, str):
-        if len(value) > MAX_ROW_CHARACTERS:
-            raise UserError(f"{name} is longer than the {MAX_ROW_CHARACTERS:,} characters that a row may hold")
-        if len(value) > MAX_WHITE_SPACE and max(map(len, re.findall(r"\s{100,}", value)), default=0) > MAX_WHITE_SPACE:
-            raise UserError(f"{name} has more than {MAX_WHITE_SPACE:,} white-space characters in a row; remove them")
-        try:
-            return value if value.isascii() else value.encode().decode()
-        except UnicodeEncodeError as error:
-            raise UserError(f"{name} holds half a character, {value[error.start]!r}; remove it") from error
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, int | Decimal):
-        return str(value).lower()  # true and false, as JSON writes them
-    if isinstance(value, float):
-        return value.text if isinstance(value, Written) else f"{value:.15g}"  # as a spreadsheet shows it: 7 for 7.0
-    if isinstance(value, Formatted):
-        raise UserError(f"{name} is a formatted number or date, stored as {value.value}; save the sheet as CSV")
-    raise UserError(f"{name} must be text, not the {type(value).__name__} {str(value)[:60]}")
-
-
-def as_texts(value: Any, name: str) -> list[str]:
-    texts = [as_text(part, name) for part in (value if isinstance(value, list) else [value])]
-    return [text for text in texts if text.strip()]
-
-
-def as_nested(value: Any, name: str, kind: type) -> Any:
-    """A list or an object, which a table's cell and a tool call's arguments hold as JSON text."""
-    try:
-        value = JSON.decode(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{name} is not valid JSON ({error})") from error
-    if not isinstance(value, kind):
-        raise UserError(f"{name} must be a {kind.__name__}, not {str(value)[:60]}")
-    return value
-
-
-def as_tool_call(call: Any) -> dict[str, Any]:
-    function = as_nested(as_nested(call, "a tool call", dict).get("function", call), "a tool call's function", dict)
-    arguments = as_nested(function.get("arguments") or {}, "a tool call's arguments", dict)  # as templates expect
-    return {"type": "function", **call, "function": function | {"arguments": arguments}}
-
-
-def as_message(turn: Any, masked: list[str]) -> Message:
-    turn = {clean_name(key): value for key, value in as_nested(turn, "a message", dict).items() if value is not None}
-    speaker = clean_name(turn.pop("role", turn.pop("from", "")))
-    if speaker not in ROLES:
-        raise UserError(f"a message's role must be one of {', '.join(ROLES)}, not {speaker!r}")
-    if not turn.keys() & {"content", "value", "tool_calls", "function_call"}:
-        raise UserError(f"a message from {speaker} has no content")
-    content = turn.pop("content", turn.pop("value", ""))
-    if isinstance(content, list):
-        content = "".join(
-            as_text(part.get("text", part) if isinstance(part, dict) else part, "content") for part in content
-        )
-    message = turn | {"role": ROLES[speaker], "content": as_text(content, "content")}
-    if calls := message.pop("tool_calls", None) or ("function_call" in turn and [turn["function_call"]]):
-        message["tool_calls"] = [as_tool_call(call) for call in as_nested(calls, "tool_calls", list)]
-    if turn.get("weight", 1) not in (0, 1, "0", "1"):
-        raise UserError(f"weight must be 0 or 1, not {turn['weight']}")
-    if masked and speaker not in masked and message["role"] == "user":
-        raise UserError(f"mask leaves {speaker} to be trained, but only an assistant's turns can be; swap the speakers")
-    return message | {"weight": 0} if speaker in masked or turn.get("weight") == "0" else message
+def parse_row(row: Any, columns: tuple[str, ...], need_answers: bool) -> Example:
+    if isinstance(row, Tokens):
+        return Example([], tokens=row)
+    if not isinstance(row, dict):
+        raise UserError(f"a row must be an object with named fields, not {str(row)[:60]}")
+    shape = find_shape(tuple(row), columns, need_answers)
+    if "chat" in shape and "answer" in shape and is_blank(row[shape["chat"][0]]):  # a table that mixes two shapes
+        shape = find_shape(tuple(key for key in row if key not in shape["chat"]), columns, need_answers)
+    fields = Fields(row, shape)
+    if "text" in shape:
+        return Example([], document=fields.text("text"), unused=fields.unread())
+    example = Example(opening_messages(fields))
+    if name_of(shape, "answer") == "completion" or any(pair.startswith("completion=") for pair in columns):
+        is_text = isinstance(fields.peek("prompt"), str) and "weight" not in example.messages[0]
+        example.is_completion = is_text and (name_of(shape, "prompt") == "prompt" or "prompt=" in " ".join(columns))
+    add_answer(example, fields, need_answers)
+    if not shape.keys() <= {"prompt", "input", "answer"}:  # most rows have no more, and are spared the rest
+        add_context(example, fields)
+        example.unwanted = why_unwanted(fields)
+        example.sources = [source.strip() for source in as_texts(*fields.take("source"))]
+        if example.answers and example.answers[0].strip():
+            last = example.messages[-1]
+            last["content"] += "".join(f"<url>{source}</url>" for source in example.sources)
+            if (reasoning := fields.text("reasoning")).strip():
+                last["reasoning_content"] = reasoning
+    example.unused = fields.unread()
+    return example
 
 
 def to_example(place: str, row: Any, columns: tuple[str, ...], need_answers: bool = True) -> Example:
     try:
-        return parse_row(row, columns, need_answers)
+        example = parse_row(row, columns, need_answers)
     except UserError as error:
         raise UserError(f"{place}: {error}") from error
+    example.place = place
+    return example
 
 
-def parse_row(row: Any, columns: tuple[str, ...], need_answers: bool) -> Example:
-    if not isinstance(row, dict):
-        raise UserError(f"a row must be an object with named fields, not {str(row)[:60]}")
-    shape = find_shape(tuple(row), columns, need_answers)
-
-    def text(part: str) -> str:
-        return as_text(row[shape[part]], shape[part]) if part in shape else ""
-
-    if "text" in shape:
-        return Example([], document=text("text"))
-    if "chat" in shape:
-        masked = [clean_name(speaker) for speaker in text("mask").split(",") if speaker]
-        messages = [as_message(turn, masked) for turn in as_nested(row[shape["chat"]], shape["chat"], list)]
-        answers = [messages[-1]["content"]] if messages and messages[-1]["role"] == "assistant" else []
-    else:
-        messages = [user_message(text("prompt"), text("input"))]
-        answers = as_texts(row[shape["answer"]], shape["answer"]) if "answer" in shape else []
-        if "completion" in shape:
-            answers = [answer.removesuffix("<|endoftext|>") for answer in answers]
-        if answers or need_answers:
-            messages.append({"role": "assistant", "content": answers[0] if answers else ""})
-    if text("system").strip() and messages and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": text("system")})
-    sources = (
-        [source.strip() for source in as_texts(row[shape["source"]], shape["source"])] if "source" in shape else []
-    )
-    if sources and answers and answers[0].strip():
-        messages[-1]["content"] += "".join(f"<url>{source}</url>" for source in sources)
-    tools = as_nested(row[shape["tools"]], "tools", list) if "tools" in shape and row[shape["tools"]] else None
-    return Example(messages, answers, sources, tools, is_completion="completion" in shape)
+def unnested(place: str, row: Any) -> Rows:
+    """A row with no answer of its own may hold a list of rows, each of which also gets the outer fields."""
+    for key in NESTED_ROWS if isinstance(row, dict) else ():
+        inner = row.get(key)
+        if isinstance(inner, list) and not any(PART_OF.get(clean_name(name)) in ("answer", "chat") for name in row):
+            outer = {name: value for name, value in row.items() if name != key}
+            for number, item in enumerate(inner, 1):
+                yield from unnested(f"{place}, {key} {number}", outer | item if isinstance(item, dict) else item)
+            return
+    if row != {}:
+        yield place, row
 
 
-def rows_in(files: list[Path], columns: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-    names = {*PART_OF, *renamings(columns).values()} - {""}
+def rows_in(files: list[Path], columns: tuple[str, ...]) -> Rows:
     for path in files:
-        for place, row in read_rows(path, names):
-            if row != {}:
-                yield f"{path}, {place}", row
+        name = str(path)
+        for place, row in read_rows(path, known_names(columns)):
+            yield from unnested(f"{name}, {place}", row)
 
 
 def read_examples(source: str, options: DataOptions, need_answers: bool = True) -> Iterator[Example]:

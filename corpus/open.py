@@ -4,85 +4,21 @@ import os
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
-from filelock import FileLock
 
 from config import DataOptions
-from corpus.sources import DATA_FOLDER, Source, find_source, is_prepared, last_alpaca, named_set
+from corpus.folder import Prepared, changed_file, read_folder, settings_of, source_files
+from corpus.folder import read_meta as read_meta
+from corpus.report import first_example, summary, why_no_validation
+from corpus.sources import DATA_FOLDER, Source, find_source, is_prepared, lock_on, named_set
 from corpus.split import PreparedSplit, digest, join
-from corpus.write import (
-    DEFAULT_VAL_SIZE,
-    FORMAT_VERSION,
-    SCHEMA,
-    settings_of,
-    stamps_of,
-    template_for,
-    write_folder,
-)
-from data import column
-from pretrained.template import Template, template_for_instructions, template_of_options
-from pretrained.text_files import ENCODINGS
+from corpus.write import DEFAULT_VAL_SIZE, template_for, write_folder
+from pretrained.template import Template, own_template, template_of_options
 from pretrained.tokenizer import Tokenizer
-from util import UserError, read_json, say
+from util import UserError, say
 
-
-def read_meta(folder: Path) -> dict[str, Any]:
-    meta = read_json(folder / "meta.json")
-    if not isinstance(meta.get("format_version"), int):
-        raise UserError(f"{folder} was not written by prepare_alpaca.py; give a prepared folder or a file of examples")
-    if meta["format_version"] > FORMAT_VERSION:
-        raise UserError(
-            f"{folder} has format version {meta['format_version']}, and this nanoSFT reads up to {FORMAT_VERSION}; "
-            "upgrade nanoSFT, or prepare the data again into another folder"
-        )
-    return meta
-
-
-def read_split(folder: Path, name: str, meta: dict[str, Any]) -> PreparedSplit:
-    try:
-        reader = pa.ipc.open_file(pa.memory_map(str(folder / f"{name}.arrow")))
-        batches = [reader.get_batch(index) for index in range(reader.num_record_batches)]
-        if reader.schema != SCHEMA or sum(map(len, batches)) != meta[name]["examples"]:
-            raise ValueError("it does not match meta.json")
-    except (OSError, ValueError, KeyError) as error:
-        raise UserError(f"{folder / name}.arrow is damaged ({error}); delete {folder} and prepare it again") from error
-    places, done = np.empty((meta[name]["examples"], 4), np.int32), 0
-    for index, batch in enumerate(batches):
-        offsets, rows = column(batch, "input_ids", np.int32)[: len(batch) + 1], places[done : done + len(batch)]
-        rows[:, 0], rows[:, 1], rows[:, 2], rows[:, 3] = index, np.arange(len(batch)), offsets[:-1], offsets[1:]
-        done += len(batch)
-    return PreparedSplit(batches, places, meta[name]["fingerprint"])
-
-
-@dataclass
-class Prepared:
-    name: str
-    meta: dict[str, Any]
-    train: PreparedSplit
-    val: PreparedSplit
-
-
-def read_folder(folder: Path, name: str) -> Prepared:
-    meta = read_meta(folder)
-    return Prepared(name, meta, read_split(folder, "train", meta), read_split(folder, "val", meta))
-
-
-def lock_on(folder: Path) -> FileLock:
-    """Ranks that want the same folder queue here, and the first prepares it. The lock dies with its process."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(folder.with_name(f".{folder.name}.lock"))
-
-
-def summary(meta: dict[str, Any]) -> str:
-    parts = [f"kept {meta['kept']:,} examples"]
-    for title, counts in (("left out", meta["left_out"]), ("shortened", meta["shortened"])):
-        if counts:
-            reasons = ", ".join(f"{reason}: {count:,}" for reason, count in counts.items())
-            parts.append(f"{title} {sum(counts.values()):,} ({reasons})")
-    return "; ".join(parts)
+CACHE_VERSION = 2  # raise it when the same file and options would give other tokens, or another split
 
 
 def this_launch() -> str:
@@ -95,36 +31,26 @@ def this_launch() -> str:
 
 
 def open_cached(source: Source, options: DataOptions, tokenizer: Tokenizer, context_length: int) -> Prepared:
-    files = [str(path.absolute()) for path in source.train + source.val]
-    templates = options.template, template_of_options(tokenizer, options).source
-    settings = settings_of(options), options.val_size, options.dataset_config, context_length
-    key = digest(FORMAT_VERSION, files, tokenizer.fingerprint, templates, settings, ENCODINGS)
+    files = [[str(path.absolute()) for path in split] for split in source.splits().values()]
+    templates = options.template, own_template(tokenizer), template_of_options(tokenizer, options).source
+    settings = settings_of(options), options.val_size, options.dataset_config, context_length, source.is_named
+    key = digest(CACHE_VERSION, files, tokenizer.fingerprint, templates, settings)
     folder = DATA_FOLDER / "cache" / f"{source.name}-{key}"
     # A user's own code can read any file, so what it made is good for one launch only.
-    stamp = digest(stamps_of(source.train + source.val) if source.train else this_launch())
+    finished = folder / ("finished" if source.train else digest(this_launch()))
     with lock_on(folder):
-        if not (folder / stamp).exists():
+        if not finished.exists() or changed_file(read_meta(folder)):
             write_folder(folder, source, template_for(source, options, tokenizer), options, context_length)
-            (folder / stamp).touch()
+            finished.touch()
         return read_folder(folder, source.name)
-
-
-def difference(meta: dict[str, Any], options: DataOptions, tokenizer: Tokenizer) -> str | None:
-    """How a prepared folder differs from what was asked for. An option that was not given takes the folder's value."""
-    if meta["tokenizer_fingerprint"] != tokenizer.fingerprint:
-        return f"for another tokenizer ({meta['tokenizer']}) or other add_tokens than this model's ({tokenizer.name})"
-    if options.template and template_of_options(tokenizer, options).source != meta["template_source"]:
-        return f"with another template ({meta['template']})"
-    for name, value in settings_of(options).items():
-        if value and value != meta[name]:
-            return f"with {name}={meta[name]}"
-    return None
 
 
 def open_folder(folder: Path, options: DataOptions, tokenizer: Tokenizer, context_length: int) -> Prepared:
     data = read_folder(folder, folder.resolve().name)
-    if how := difference(data.meta, options, tokenizer):
+    if how := data.difference(options, tokenizer):
         raise UserError(f"{folder} was prepared {how}; prepare it again, or give its source file as --dataset")
+    if changed := changed_file(data.meta):
+        say(f"{changed} has changed since {folder} was prepared, which still holds the old rows; prepare it again")
     lengths = np.concatenate([data.train.lengths, data.val.lengths])
     if too_long := int((lengths > context_length).sum()):
         if options.context_length is None or options.truncate or data.train.lengths.min() > context_length:
@@ -138,6 +64,10 @@ def open_folder(folder: Path, options: DataOptions, tokenizer: Tokenizer, contex
     return data
 
 
+def holds_out_enough(data: Prepared, val_size: int | None) -> bool:
+    return (val_size or 0) <= data.meta.get("held_out", len(data.val))
+
+
 def prepared_alpaca(options: DataOptions, tokenizer: Tokenizer, context_length: int) -> Prepared | None:
     """What prepare_alpaca.py last wrote, if that is what is asked for and its source has not changed since."""
     if not is_prepared(DATA_FOLDER / "alpaca"):
@@ -145,61 +75,49 @@ def prepared_alpaca(options: DataOptions, tokenizer: Tokenizer, context_length: 
     data = read_folder(DATA_FOLDER / "alpaca", "alpaca")
     meta = data.meta
     if meta["template_option"] is None and options.template is None:  # then it is the model's to say
-        options = replace(options, template=template_for_instructions(tokenizer))
+        options = replace(options, template=template_for(Source("alpaca", []), options, tokenizer).name)
     suits = (
-        not difference(meta, options, tokenizer)
-        and (options.val_size or 0) <= len(data.val)
+        not data.difference(options, tokenizer)
+        and holds_out_enough(data, options.val_size)
         and options.context_length in (None, meta["context_length"])
         and meta["context_length"] <= context_length
+        and not changed_file(meta)
     )
-    files = [*last_alpaca(), *map(Path, meta["val_source"])]
-    if all(path.is_file() for path in files):
-        return data if suits and stamps_of(files) == meta["stamps"] else None
-    if not suits:
-        raise UserError(f"alpaca must be prepared again, but {files[0]} is gone; run prepare_alpaca.py on a copy")
-    return data
+    if not suits and (gone := [path for path in source_files(meta) if not path.is_file()]):
+        raise UserError(f"alpaca must be prepared again, but {gone[0]} is gone; run prepare_alpaca.py on a copy")
+    return data if suits else None
 
 
-def open_one(dataset: str, options: DataOptions, tokenizer: Tokenizer, context_length: int) -> Prepared:
+def open_one(
+    dataset: str, options: DataOptions, tokenizer: Tokenizer, context_length: int, whole: bool = False
+) -> tuple[Prepared, PreparedSplit]:
+    """The dataset, and its validation split. With `whole`, a plain file holds nothing out, and is all that split."""
     if is_prepared(dataset):
-        return open_folder(Path(dataset), options, tokenizer, context_length)
-    if named_set(dataset) == "alpaca" and (data := prepared_alpaca(options, tokenizer, context_length)):
-        return data
-    source = find_source(dataset)
-    if source.train and (named_set(dataset) or source.val):
-        # A named set is scored on its usual validation split, so a smaller val_size must not give that to training.
+        data = open_folder(Path(dataset), options, tokenizer, context_length)
+    elif named_set(dataset) == "alpaca" and (alpaca := prepared_alpaca(options, tokenizer, context_length)):
+        data = alpaca
+    elif (source := find_source(dataset)).is_named or source.val:
+        # score.py uses such a set's usual validation split, so a smaller val_size must not give that to training.
         data = open_cached(source, replace(options, val_size=None), tokenizer, context_length)
-        if source.val or (options.val_size or 0) <= len(data.val):
-            return data
-    return open_cached(source, options, tokenizer, context_length)
+        if not (source.val or holds_out_enough(data, options.val_size)):
+            data = open_cached(source, options, tokenizer, context_length)
+    elif whole and source.train:
+        data = open_cached(source, replace(options, val_size=0), tokenizer, context_length)
+        return data, data.train
+    else:
+        data = open_cached(source, options, tokenizer, context_length)
+    return data, data.val
 
 
 def open_held_back(
     dataset: str, options: DataOptions, tokenizer: Tokenizer, context_length: int
 ) -> tuple[Prepared, PreparedSplit]:
     """The part of a dataset that is there to be measured on: all of a file, else the validation split."""
-    has_split = is_prepared(dataset) or named_set(dataset) or find_source(dataset).val
-    options, prepared_length = replace(options, val_size=None if has_split else 0), context_length
-    if (
-        named_set(dataset) not in (None, "custom")
-        and context_length < tokenizer.context_length
-        and not options.truncate
-    ):
-        # Holding out among the short examples alone would reach those that a longer context trained on.
-        options, prepared_length = replace(options, context_length=None), tokenizer.context_length
-    data = open_one(dataset, options, tokenizer, prepared_length)
-    split = data.val if has_split else data.train
-    fitting = split.where(split.lengths <= context_length)
-    if not len(fitting):
+    data, split = open_one(dataset, replace(options, val_size=None), tokenizer, context_length, whole=True)
+    if not len(split):
         raise UserError(f"{dataset} has no validation example of {context_length} tokens or fewer; give a file of them")
-    say(f"{data.name}: {summary(data.meta)}")
-    if len(fitting) < len(split):
-        say(f"{data.name}: {len(split) - len(fitting):,} validation examples are too long, and left out")
-    return data, fitting
-
-
-def template_of(data: Prepared, tokenizer: Tokenizer) -> Template:
-    return Template(tokenizer, data.meta["template"], data.meta["template_source"])
+    say(summary(data))
+    return data, split
 
 
 @dataclass
@@ -209,36 +127,67 @@ class Datasets:
     template: Template
 
 
-def open_datasets(options: DataOptions, tokenizer: Tokenizer, context_length: int) -> Datasets:
-    """The training mixture and the validation sets. Every rank may call this at once."""
-    training = replace(options, val_size=0) if options.val_dataset else options
-    sets = [open_one(dataset, training, tokenizer, context_length) for dataset in options.dataset]
+def open_mixture(options: DataOptions, tokenizer: Tokenizer, context_length: int) -> tuple[list[Prepared], DataOptions]:
+    """The training sets, and the options with which further sets get the same template."""
+    sets = [open_one(dataset, options, tokenizer, context_length)[0] for dataset in options.dataset]
     # A model is saved with one template, so plain completions take that of the sets that they are mixed with.
-    template = template_of(min(sets, key=lambda data: data.meta["template"] == "plain"), tokenizer)
-    named = template.name if options.template is None and template.name != "file" else options.template
+    leader = min(sets, key=lambda data: data.meta["template"] == "plain").meta
+    if options.template is None and leader["template"] != "file":
+        options = replace(options, template=leader["template"])
     for index, dataset in enumerate(options.dataset):
-        if sets[index].meta["template_source"] != template.source:
-            sets[index] = open_one(dataset, replace(training, template=named), tokenizer, context_length)
-        say(f"{sets[index].name}: {summary(sets[index].meta)}")
-    train, found = join([data.train for data in sets]), [(data, data.val) for data in sets]
-    if options.val_dataset and options.val_size != 0:
-        validation = replace(options, template=named)
-        found = [open_held_back(dataset, validation, tokenizer, context_length) for dataset in options.val_dataset]
-    elif len(sets) > 1:  # one set may train on a prompt that another held out
-        found = [(data, split.where(~np.isin(split.groups(), train.groups()))) for data, split in found]
-    for data in sets + [data for data, _ in found]:
-        if data.meta["template_source"] != template.source:
-            raise UserError(f"{data.name} has another template than the other sets; give the one to use as --template")
+        if sets[index].meta["template_source"] != leader["template_source"]:
+            sets[index] = open_one(dataset, options, tokenizer, context_length)[0]
+        say(summary(sets[index]))
+    return sets, options
+
+
+def validation_sets(
+    found: list[tuple[Prepared, PreparedSplit]], train: PreparedSplit, options: DataOptions
+) -> dict[str, PreparedSplit]:
     val: dict[str, PreparedSplit] = {}
     for number, (data, split) in enumerate(found, 1):
-        if len(split := split.first(DEFAULT_VAL_SIZE if options.val_size is None else options.val_size)):
-            val[f"{data.name}_{number}" if data.name in val else data.name] = split
+        if options.val_dataset or len(found) > 1:
+            is_trained = np.isin(split.groups(), train.groups())
+            if is_trained.any():
+                fate = "" if options.val_dataset else ", and are dropped"
+                say(f"{data.name}: {is_trained.sum():,} validation examples ask what a training example asks{fate}")
+            split = split if options.val_dataset else split.where(~is_trained)
+        was_given = options.val_dataset or data.meta.get("val_given")
+        most = options.val_size or (len(split) if was_given else DEFAULT_VAL_SIZE)
+        if most < len(split):
+            say(f"{data.name}: validating on the first {most:,} of {len(split):,} examples; --val_size sets how many")
+        if len(split):
+            val[f"{data.name}_{number}" if data.name in val else data.name] = split.first(most)
+        else:
+            say(why_no_validation(data))
+    return val
+
+
+def open_datasets(options: DataOptions, tokenizer: Tokenizer, context_length: int) -> Datasets:
+    """The training mixture and the validation sets, of which it says what is used. Every rank may call this at once."""
+    training = replace(options, val_size=0) if options.val_dataset else options
+    sets, alike = open_mixture(training, tokenizer, context_length)
+    if options.val_size == 0:
+        found = []
+    elif options.val_dataset:
+        found = [open_held_back(dataset, alike, tokenizer, context_length) for dataset in options.val_dataset]
+    else:
+        found = [(data, data.val) for data in sets]
+    train, template = join([data.train for data in sets]), sets[0].template(tokenizer)
+    for data in sets + [data for data, _ in found]:
+        if data.meta["template_source"] != template.source:
+            raise UserError(
+                f"{data.name} has another template than the other sets; give the --template and --system to use"
+            )
+    val = validation_sets(found, train, options)
+    say(first_example(train, template))
     return Datasets(train, val, template)
 
 
 def open_for_scoring(options: DataOptions, tokenizer: Tokenizer, context_length: int) -> tuple[PreparedSplit, Template]:
     """Every usable row of a file, in order, or the validation split of a prepared folder or named set."""
-    if options.template is None and not any(map(is_prepared, options.dataset)):
-        options = replace(options, template=tokenizer.config.get("trained_template"))  # even for plain completions
+    options = replace(options, template=options.template or own_template(tokenizer))  # a folder must match it
     found = [open_held_back(dataset, options, tokenizer, context_length) for dataset in options.dataset]
-    return join([split for _, split in found]).first(options.val_size or None), template_of(found[0][0], tokenizer)
+    template = found[0][0].template(tokenizer)
+    say(f"Scoring in the template {template.name}.")
+    return join([split for _, split in found]).first(options.val_size or None), template

@@ -1,18 +1,24 @@
 """Finds the files that a dataset's name stands for: a path, a named set, or an hf:// path."""
 
+import os
 import re
-from dataclasses import dataclass, field
+import zipfile
+import zlib
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 
-from pretrained.hub import download
-from util import UserError, read_json
+from filelock import FileLock
+
+from corpus.folders import DATA_FILE, choose_files, read_configs
+from corpus.split import digest
+from pretrained.hub import download, list_files
+from util import UserError, atomic_folder, read_json
 
 DATA_FOLDER = Path("finetune_data")
 NAMED_SETS = ("alpaca", "gsm8k", "grammar", "sample", "custom")
 ALPACA_PLACES = (DATA_FOLDER / "alpaca.parquet", Path("dataset/alpaca_data.json"))
 ALPACA_ON_HUB = "tatsu-lab/alpaca", "data/train-00000-of-00001-a09b74b3ef9c3b56.parquet"
-DATA_FILE = re.compile(r"\.(parquet|jsonl?|csv|tsv|xlsx)(\.gz)?$", re.IGNORECASE)
 
 
 @dataclass
@@ -20,6 +26,22 @@ class Source:
     name: str
     train: list[Path]
     val: list[Path] = field(default_factory=list)  # its own validation split
+    archives: list[Path] = field(default_factory=list)  # the zip files that these were unpacked from
+    is_named: bool = False  # a named set holds out the same rows at any context length, since score.py uses them
+
+    def splits(self) -> dict[str, list[Path]]:
+        return {"train": self.train, "val": self.val}
+
+
+def stamps_of(files: list[Path]) -> list:
+    """Any edit changes these, even one that keeps the size and sets the modification time back."""
+    return [[stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for stat in map(os.stat, files)]
+
+
+def lock_on(folder: Path) -> FileLock:
+    """Ranks that want the same folder queue here, and the first writes it. The lock dies with its process."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder.with_name(f".{folder.name}.lock"))
 
 
 def named_set(dataset: str) -> str | None:
@@ -58,64 +80,54 @@ def find_alpaca() -> list[Path]:
         ) from error
 
 
-def split_by_name(dataset: str, names: list[str]) -> tuple[list[str], list[str]]:
-    """Sorts the files of a folder into training and validation, by the words in their paths."""
-    names = sorted(
-        name for name in names if DATA_FILE.search(name) and not name.endswith(("_info.json", "_infos.json"))
-    )
-    train, val, test = (
-        [name for name in names if re.search(f"(?<![a-z])({words})(?![a-z])", name.lower())]
-        for words in ("train", "validation|valid|val|dev|eval", "test")
-    )
-    others = [name for name in names if name not in val + test]
-    if not train and not others:
-        train, val, test = val or test, [], []
-    train = train or others
-    if not train:
-        raise UserError(f"{dataset} holds no parquet, JSON, CSV or xlsx file")
-    if len({re.sub(r"\d+|(?<=-)[0-9a-f]{16}", "", name) for name in train}) > 1:  # other than shards of one set
-        raise UserError(f"{dataset} holds several sets ({', '.join(train[:6])}); give the path of one")
-    return train, [name for name in val or test if name not in train]
+def find_in_folder(dataset: str, folder: Path, name: str) -> Source:
+    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    train, val = choose_files(dataset, names, read_configs(folder / "README.md" if "README.md" in names else None))
+    return Source(name, [folder / file for file in train], [folder / file for file in val])
+
+
+def find_in_zip(dataset: str, archive: Path) -> Source:
+    folder = DATA_FOLDER / "cache" / f"{archive.name}-{digest(str(archive.absolute()), stamps_of([archive]))}"
+    with lock_on(folder):
+        if not folder.exists():
+            try:
+                with atomic_folder(folder) as draft, zipfile.ZipFile(archive) as files:
+                    files.extractall(draft)
+            except (zipfile.BadZipFile, RuntimeError, zlib.error) as error:  # RuntimeError: it needs a password
+                raise UserError(f"cannot unpack {dataset} ({error}); give the file that it holds") from error
+    return replace(find_in_folder(dataset, folder, DATA_FILE.sub("", archive.stem)), archives=[archive])
 
 
 def find_on_hub(dataset: str) -> Source:
-    match = re.fullmatch(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+)(?:/(.*?))?/?", dataset)
+    match = re.fullmatch(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+(?:@[\w.-]+)?)(?:/(.*?))?/?", dataset)
     if not match:
         raise UserError(f"{dataset} must look like hf://datasets/OWNER/NAME, perhaps with a folder, file or pattern")
     repo, inside = match[1], match[2] or ""
     if DATA_FILE.search(inside) and "*" not in inside:
         return Source(DATA_FILE.sub("", PurePosixPath(inside).name), [from_hub(repo, inside)])
-    import huggingface_hub
-
-    try:
-        names = [file.rfilename for file in huggingface_hub.dataset_info(repo, timeout=8).siblings or []]
-    except Exception as error:  # the HTTP client's own errors share no base class with the hub's
-        cause = str(error).partition("\n")[0]
-        raise UserError(
-            f"cannot list {repo} on the hub ({cause}); check the name and network, or give a path"
-        ) from error
-    train, val = split_by_name(
-        dataset, [name for name in names if fnmatch(name, inside) or fnmatch(name, f"{inside}/*".lstrip("/"))]
-    )
-    return Source(
-        repo.partition("/")[2], [from_hub(repo, name) for name in train], [from_hub(repo, name) for name in val]
-    )
+    names = list_files(repo, "dataset")
+    configs = read_configs(download(repo, "README.md", "dataset") if "README.md" in names else None)
+    if inside:  # the name of a config, or else a folder or pattern
+        configs = [config for config in configs if config.get("config_name") == inside]
+        names = [name for name in names if configs or fnmatch(name, inside) or fnmatch(name, f"{inside}/*")]
+    train, val = ([from_hub(repo, name) for name in split] for split in choose_files(dataset, names, configs))
+    return Source(re.split("[/@]", repo)[1], train, val)
 
 
 def find_source(dataset: str) -> Source:
     name, path = named_set(dataset), Path(dataset).expanduser()
     if name == "alpaca":
-        return Source(name, find_alpaca())
+        return Source(name, find_alpaca(), is_named=True)
     if name == "sample":
-        return Source(name, [Path(__file__).parent.parent / "examples" / "sample.jsonl"])
+        return Source(name, [Path(__file__).parent.parent / "examples" / "sample.jsonl"], is_named=True)
     if name == "gsm8k":
         train, test = (from_hub("openai/gsm8k", f"main/{split}-00000-of-00001.parquet") for split in ("train", "test"))
-        return Source(name, [train], [test])
+        return Source(name, [train], [test], is_named=True)
     if name == "grammar":
         train, test = (Path(f"datasets_grammar/grammar_{split}.csv") for split in ("train", "validation"))
         if not train.is_file():
             raise UserError(f"the grammar set belongs at {train}, with the columns input and target; put it there")
-        return Source(name, [train], [test] if test.is_file() else [])
+        return Source(name, [train], [test] if test.is_file() else [], is_named=True)
     if name == "custom":
         return Source(name, [])
     if dataset.startswith("hf://"):
@@ -123,10 +135,11 @@ def find_source(dataset: str) -> Source:
     if is_prepared(path):
         raise UserError(f"{dataset} is already prepared, and holds tokens; give the file that it was made from")
     if path.is_dir():
-        splits = split_by_name(dataset, [file.name for file in path.iterdir() if not file.name.startswith(".")])
-        return Source(path.resolve().name, *([path / name for name in names] for names in splits))
+        return find_in_folder(dataset, path, path.resolve().name)
     if not path.is_file():
         raise UserError(
             f"there is no file {dataset}; give a path, an hf:// path, or one of {', '.join(NAMED_SETS[:4])}"
         )
+    if path.suffix.lower() == ".zip":
+        return find_in_zip(dataset, path)
     return Source(DATA_FILE.sub("", path.name) if DATA_FILE.search(path.name) else path.stem, [path])

@@ -39,7 +39,7 @@ class PreparedSplit(Split):
         return [self.question(index) for index in range(len(self))]
 
     def groups(self) -> np.ndarray:
-        """A hash of each example's prompt."""
+        """A hash of what each example's user asks."""
         every = [column(batch, "group", np.uint64)[: len(batch)] for batch in self.batches]
         starts = np.cumsum([0, *map(len, every)])
         return np.concatenate([np.zeros(0, np.uint64), *every])[starts[self.places[:, 0]] + self.places[:, 1]]

@@ -2,52 +2,20 @@
 
 import json
 import re
-from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jinja2 import TemplateSyntaxError
+import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from config import DataOptions
+from pretrained.template_sources import BOS, BUILT_IN, SETTING, settings_in, system_line, thinking_line, with_fixed_date
 from pretrained.text_files import decoded
-from pretrained.tokenizer import Tokenizer
+from pretrained.tokenizer import THINK, THINK_END, Tokenizer
 from util import UserError
 
 Message = dict[str, Any]
-
-ALPACA = r"""{%- for message in messages %}
-  {%- if message.role == 'system' %}
-    {{- message.content + '\n\n' }}
-  {%- elif message.role == 'assistant' %}
-    {{- message.content + eos_token + ('' if loop.last else '\n\n') }}
-  {%- else %}
-    {%- if 'user' not in messages[:loop.index0] | map(attribute='role') %}
-      {{- 'Below is an instruction that describes a task' }}
-      {{- ', paired with an input that provides further context' if message.input else '' }}
-      {{- '. Write a response that appropriately completes the request.\n\n' }}
-    {%- endif %}
-    {{- '### Instruction:\n' + message.get('instruction', message.content) + '\n\n' }}
-    {{- '### Input:\n' + message.input + '\n\n' if message.input else '' }}
-    {{- '### Response:\n' }}
-  {%- endif %}
-{%- endfor %}"""
-PLAIN = r"""{%- for message in messages %}
-  {{- message.content + {'system': '\n\n', 'assistant': eos_token}.get(message.role, '') }}
-{%- endfor %}"""
-CHATML = r"""{%- for message in messages %}
-  {{- '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}
-{%- endfor %}
-{{- '<|im_start|>assistant\n' if add_generation_prompt else '' }}"""
-BUILT_IN = {"alpaca": ALPACA, "plain": PLAIN, "chat": CHATML}
-BOS = "{{- bos_token }}\n"
-# Llama 3.2's template writes today's date, and tomorrow's resume must see the same tokens.
-FIXED_DATE = "{%- macro strftime_now(format) %}{{ DATES.get(format, '2024-07-26') }}{% endmacro -%}\n"
-# --system and --enable_thinking are each one line at the top of the source, so they hold wherever the template runs.
-SYSTEM = "{%- if messages[0].role != 'system' %}{% set messages = [{'role': 'system', 'content': TEXT}] + messages %}"
-SYSTEM += "{% endif %}{# --system #}\n"
-THINKING = "{%- set enable_thinking = SWITCH %}{# --enable_thinking #}\n"
-SETTING = re.compile(r"^{%-.*{# --(system|enable_thinking) #}\n", re.MULTILINE)
+TRIAL = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "content": "ANSWER"}]
 
 
 def user_message(prompt: str, input: str = "") -> Message:
@@ -55,6 +23,20 @@ def user_message(prompt: str, input: str = "") -> Message:
     if not (prompt.strip() and input.strip()):
         return {"role": "user", "content": input if input.strip() else prompt}
     return {"role": "user", "content": f"{prompt}\n\n{input}", "instruction": prompt, "input": input}
+
+
+def with_reasoning_inline(message: Message) -> Message:
+    if not (reasoning := message.get("reasoning_content")):
+        return message
+    rest = {key: value for key, value in message.items() if key != "reasoning_content"}
+    return rest | {"content": f"{THINK}\n{reasoning.strip()}\n{THINK_END}\n\n{message['content']}"}
+
+
+def is_written(message: Message, text: str) -> bool:
+    """Whether the text holds all that the message says. A template may change white space, and move the think tags."""
+    parts = re.split(f"{THINK}|{THINK_END}", message["content"]) + [message.get("reasoning_content", "")]
+    parts += [str(call["function"].get("name", "")) for call in message.get("tool_calls", ())]
+    return all(part in text or "".join(part.split()) in "".join(text.split()) for part in parts)
 
 
 def refuse(message: str) -> NoReturn:
@@ -66,67 +48,67 @@ def to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
-def with_fixed_date(source: str) -> str:
-    """Writes the date into the template, so that it holds in transformers too."""
-    if "strftime_now" not in source or "macro strftime_now" in source:
-        return source
-    dates = {form: datetime(2024, 7, 26).strftime(form) for form in re.findall(r"strftime_now\(.(.*?).\)", source)}
-    return FIXED_DATE.replace("DATES", repr(dates)) + source
-
-
-def settings_in(source: str) -> dict[str, str]:
-    return {line[1]: line[0] for line in SETTING.finditer(source)}
-
-
-def jinja_string(text: str) -> str:
-    return '"' + text.translate(str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r"})) + '"'
-
-
 class Template:
     def __init__(self, tokenizer: Tokenizer, name: str, source: str) -> None:
         self.tokenizer, self.name = tokenizer, name
         self.settings, self.body = settings_in(source), with_fixed_date(SETTING.sub("", source))
-        top = "".join(self.settings.values())
-        self.source = top + self.body
+        settings = "".join(self.settings.values())
+        self.source = settings + self.body
+        self.is_built_in = self.body.removeprefix(BOS) in BUILT_IN.values()
+        self.jinja = self.compile(self.body)
+        trial = self.render(TRIAL)
+        self.stop_ids = self.find_stop_ids(trial)
+        names = {id: token for token, id in tokenizer.whole_tokens.items()}
+        self.stop_tokens = [names[id] for id in self.stop_ids]
+        # What marks the turns must be control tokens, or a message that spells them could forge a turn.
+        markers = [token for token in tokenizer.whole_tokens if token in trial and re.fullmatch(r"[<\[].+[>\]]", token)]
+        self.tokenizer = tokenizer.with_controls(markers + self.stop_tokens)
+        if settings:
+            self.jinja = self.compile(self.tokenizer.hide_controls(settings) + self.body)
+        self.forms: dict[bool, tuple[list[int], str]] = {}
+
+    def compile(self, source: str) -> jinja2.Template:
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         sandbox.filters["tojson"] = to_json
-        sandbox.globals.update(tokenizer.named, raise_exception=refuse)
+        sandbox.globals.update(self.tokenizer.named, raise_exception=refuse)
         try:  # {% generation %} marks answers for transformers, and writes nothing
-            body = re.sub(r"({%-?\s*(?:end)?)generation(?=\s*-?%})", r"\1with", self.body)
-            self.jinja = sandbox.from_string(tokenizer.hide_controls(top) + body)
-        except TemplateSyntaxError as error:
-            raise UserError(f"the template {name} is not valid Jinja, at line {error.lineno}: {error}") from error
-        trial = self.render([user_message("QUESTION"), {"role": "assistant", "content": "ANSWER"}])
+            return sandbox.from_string(re.sub(r"({%-?\s*(?:end)?)generation(?=\s*-?%})", r"\1with", source))
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(f"the template {self.name} is not valid Jinja, at line {error.lineno}: {error}") from error
+
+    def find_stop_ids(self, trial: str) -> list[int]:
+        """The token that ends an answer, and then the model's other stop tokens."""
         if "ANSWER" not in trial:
-            raise UserError(f"the template {name} does not write the answer; it must loop over `messages`")
-        ending = trial.rpartition("ANSWER")[2]
-        closers = sorted(
-            (token for token in tokenizer.whole_tokens if token.strip() and token in ending), key=ending.find
-        )
+            raise UserError(f"the template {self.name} does not write the answer; it must loop over `messages`")
+        ending, whole_tokens = trial.rpartition("ANSWER")[2], self.tokenizer.whole_tokens
+        closers = sorted((token for token in whole_tokens if token.strip() and token in ending), key=ending.find)
         if not closers:
             raise UserError(
-                f"the template {name} ends an answer with {ending!r}, which holds no token to stop at; "
+                f"the template {self.name} ends an answer with {ending!r}, which holds no token to stop at; "
                 "write {{ eos_token }} there, or add the template's markers with --add_tokens"
             )
-        self.stop_ids: list[int] = list(dict.fromkeys([tokenizer.whole_tokens[closers[0]], *tokenizer.stop_ids]))
-        names = {id: token for token, id in tokenizer.whole_tokens.items()}
-        self.stop_tokens = [names[id] for id in self.stop_ids]
-        # Our own templates copy text as it is, so one rendering with blanks serves every single-turn row, far faster.
-        self.is_ours = source.removeprefix(BOS) in BUILT_IN.values()
-        self.forms: dict[bool, tuple[list[int], str]] = {}
+        return list(dict.fromkeys([whole_tokens[closers[0]], *self.tokenizer.stop_ids]))
 
-    def form(self, has_input: bool) -> tuple[list[int], str]:
-        """A single-turn prompt with {} for its fields, after the ids of an opening that is the same in every row."""
-        if has_input not in self.forms:
-            text = self.render([user_message("{0}", "{1}" * has_input)], prompt=True)
-            # In GPT-2's vocabulary no token runs from a word into white space, so the text can be cut there.
-            opening = text.partition("{0}")[0].rstrip() if self.tokenizer.is_gpt2 else ""
-            self.forms[has_input] = self.tokenizer.encode_rendered(opening), text.removeprefix(opening)
-        return self.forms[has_input]
+    def with_settings(self, options: DataOptions, defaults: dict[str, str] | None = None) -> "Template":
+        """With --system and --enable_thinking, where they are given. An empty --system removes the one that it has."""
+        settings = (defaults or {}) | self.settings
+        if options.system is not None:
+            settings["system"] = system_line(options.system) if options.system.strip() else ""
+        if options.system:
+            messages = [{"role": "system", "content": options.system}, TRIAL[0]]
+            self.check_nothing_dropped(messages, None, self.render(messages, prompt=True))
+        if options.enable_thinking is not None:
+            if "enable_thinking" not in self.body:
+                raise UserError(f"the template {self.name} has no switch for thinking; drop --enable_thinking")
+            settings["enable_thinking"] = thinking_line(options.enable_thinking)
+        source = "".join(sorted(settings.values())) + self.body
+        return self if source == self.source else Template(self.tokenizer, self.name, source)
 
     def render(self, messages: list[Message], tools: list | None = None, prompt: bool = False) -> str:
+        if "reasoning_content" not in self.body:
+            messages = [with_reasoning_inline(message) for message in messages]
         try:
             return self.jinja.render(messages=messages, tools=tools, add_generation_prompt=prompt)
         except Exception as error:  # a template is a program, and can fail in any way
@@ -142,23 +124,59 @@ class Template:
         The two are encoded apart, so that no token spans them and the prompt's ids are those of inference."""
         hide, encode = self.tokenizer.hide_controls, self.tokenizer.encode_rendered
         first, last = messages[0], messages[-1]
-        if self.is_ours and len(messages) == 2 and first["role"] == "user" and not tools and "tool_calls" not in last:
+        if self.is_built_in and len(messages) == 2 and first["role"] == "user" and len(last) == 2 and not tools:
             opening, form = self.form("input" in first)
             prompt = form.format(hide(first.get("instruction", first["content"])), hide(first.get("input", "")))
             return opening + encode(prompt), self.tokenizer.encode_continuation(last["content"]) + self.stop_ids[:1]
-        messages, tools = hide(messages), hide(tools)
-        prompt, whole = self.render(messages[:-1], tools, prompt=True), self.render(messages, tools)
-        self.check_nothing_dropped(messages, tools, whole)
-        answer = whole[len(prompt) :]
-        stop = next((token for token in self.stop_tokens if token in answer), None)
-        if not whole.startswith(prompt) or stop is None:
-            raise UserError(
-                f"the template {self.name} does not write message {len(messages)} as its prompt, an answer and a "
-                "stop token, so the answer cannot be found; give another --template"
-            )
-        return encode(prompt), encode(answer[: answer.rindex(stop) + len(stop)], continues=True)
+        prompt, answer = self.turn_texts(hide(messages), hide(tools))
+        return encode(prompt), encode(answer, continues=True)
 
-    def check_nothing_dropped(self, messages: list[Message], tools: list | None, whole: str) -> None:
+    def form(self, has_input: bool) -> tuple[list[int], str]:
+        """The built-in templates copy text as it is, so one rendering with blanks serves every single-turn row.
+
+        Returns the ids of the opening that all rows share, and the rest of the prompt with {} for the two fields."""
+        if has_input not in self.forms:
+            text = self.render([user_message("\0", "\1" if has_input else "")], prompt=True)
+            opening = text.partition("\0")[0].rstrip() if self.tokenizer.splits_before_spaces else ""
+            form = text.removeprefix(opening).translate(str.maketrans({"{": "{{", "}": "}}", "\0": "{0}", "\1": "{1}"}))
+            self.forms[has_input] = self.tokenizer.encode_rendered(opening), form
+        return self.forms[has_input]
+
+    def turn_texts(self, messages: list[Message], tools: list | None) -> tuple[str, str]:
+        """The prompt that inference gives, and the whole answer with its stop token. Controls are already hidden."""
+        prompt, conversation = self.render(messages[:-1], tools, prompt=True), self.render(messages, tools)
+        self.check_nothing_dropped(messages[:-1], tools, prompt)
+        last = messages[-1]
+        answer = conversation[len(prompt) :] if conversation.startswith(prompt) else ""
+        if "tool_calls" not in last and not (answer and is_written(last, answer)):
+            answer = self.answer_as_generated(last, prompt)
+        stop = next((token for token in self.stop_tokens if token in answer), None)
+        if stop is None or not is_written(last, answer):
+            what = "with its tool_calls" if "tool_calls" in last else "and a stop token"
+            raise UserError(
+                f"the template {self.name} does not write message {len(messages)} as its prompt followed by the whole "
+                f"answer {what}, so it cannot be trained; give another --template"
+            )
+        return prompt, answer[: answer.rindex(stop) + len(stop)]
+
+    def answer_as_generated(self, message: Message, prompt: str) -> str:
+        """Some templates write a finished turn otherwise than the model must generate it. R1's prompt opens the
+        reasoning and its history drops it, and Mistral's moves the system message. Empty if the answer has no place."""
+        content = with_reasoning_inline(message)["content"]
+        cue = self.render(TRIAL[:1], prompt=True).rpartition("QUESTION")[2]  # what asks for an answer
+        before, _, after = self.render(TRIAL).rpartition("QUESTION")[2].rpartition("ANSWER")
+        if prompt.rstrip().endswith(THINK):
+            if THINK_END not in content:
+                return f"\n{THINK_END}\n\n{content}{after}"
+            return content.lstrip().removeprefix(THINK).lstrip("\n") + after
+        if THINK_END in content and THINK_END in cue:
+            raise UserError("its answer has reasoning, and the template's thinking is off; pass --enable_thinking true")
+        if not before.startswith(cue):
+            return ""
+        lead = before.removeprefix(cue)
+        return (content if THINK_END in lead and THINK_END in content else lead + content) + after
+
+    def check_nothing_dropped(self, messages: list[Message], tools: list | None, prompt: str) -> None:
         calls = any("tool_calls" in message for message in messages)
         results = any(message["role"] == "tool" for message in messages)
         if (
@@ -170,48 +188,34 @@ class Template:
                 f"the template {self.name} cannot write tools or tool_calls; "
                 "use a model whose chat template can, or give one as --template FILE"
             )
-        for index, message in enumerate(messages):
-            rewritable = message["role"] == "assistant" and index < len(messages) - 1
-            if (
-                not (rewritable or self.is_ours) and message["content"].strip() not in whole
-            ):  # changed or dropped: see which
+        for index, message in enumerate([] if self.is_built_in else messages):
+            if message["role"] != "assistant" and message["content"].strip() not in prompt:  # changed, or dropped?
                 other = [*messages[:index], message | {"content": "?"}, *messages[index + 1 :]]
-                if self.render(other, tools) == whole:
+                if self.render(other, tools, prompt=True) == prompt:
                     raise UserError(
                         f"the template {self.name} drops {message['role']} messages; give another --template"
                     )
 
 
-def template_for_instructions(tokenizer: Tokenizer) -> str:
-    """The model's own, unless it was last trained on documents or completions: `plain` would mark no turns."""
-    own = load_template(tokenizer, None).name
-    return "alpaca" if own == "plain" else own
+def own_template(tokenizer: Tokenizer) -> str | None:
+    """The name of the template that the model came with, or was last trained with."""
+    return tokenizer.config.get("trained_template", "chat") if tokenizer.chat_template else None
 
 
 def load_template(tokenizer: Tokenizer, name: str | None) -> Template:
     """`name` is alpaca, plain, chat or a Jinja file. None is the tokenizer's own template, else alpaca."""
-    own = tokenizer.chat_template
-    own_name = tokenizer.config.get("trained_template", "chat")
-    if own and name in (None, own_name):
-        return Template(tokenizer, own_name, own)
-    name = name or "alpaca"
+    name = name or own_template(tokenizer) or "alpaca"
+    if tokenizer.chat_template and name == own_template(tokenizer):
+        return Template(tokenizer, name, tokenizer.chat_template)
     if name in BUILT_IN:
         return Template(tokenizer, name, BOS * bool(tokenizer.bos) + BUILT_IN[name])
     if not Path(name).is_file():
         raise UserError(f"template must be alpaca, chat, plain or a Jinja file, and there is no file {name}")
-    with decoded(Path(name).open("rb"), Path(name)) as file:
+    with decoded(Path(name)) as file:
         return Template(tokenizer, "file", file.read())
 
 
 def template_of_options(tokenizer: Tokenizer, options: DataOptions) -> Template:
     """The template that --template, --system and --enable_thinking ask for. One that is not given is the model's."""
     template = load_template(tokenizer, options.template)
-    settings = settings_in(tokenizer.chat_template or "") | template.settings
-    if options.system is not None:
-        settings["system"] = SYSTEM.replace("TEXT", jinja_string(options.system)) if options.system.strip() else ""
-    if options.enable_thinking is not None:
-        if "enable_thinking" not in template.body:
-            raise UserError(f"the template {template.name} has no switch for thinking; drop --enable_thinking")
-        settings["enable_thinking"] = THINKING.replace("SWITCH", json.dumps(options.enable_thinking))
-    source = "".join(sorted(settings.values())) + template.body
-    return template if source == template.source else Template(tokenizer, template.name, source)
+    return template.with_settings(options, settings_in(tokenizer.chat_template or ""))

@@ -1,5 +1,6 @@
 """A model's tokenizer.json, as text to ids and back. GPT-2's is run by tiktoken, any other by tokenizers."""
 
+import copy
 import hashlib
 import json
 import re
@@ -17,6 +18,7 @@ from util import UserError, read_json
 
 # A Unicode noncharacter. Put inside a control token that a user typed, it hides the token until the text is encoded.
 MARK = "\ufdd0"
+THINK, THINK_END = "<think>", "</think>"  # part of an answer, so never hidden
 TOKEN_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
@@ -69,14 +71,34 @@ class Tokenizer:
         self.whole_tokens: dict[str, int] = {token["content"]: token["id"] for token in added}
         self.vocab_size: int = max([len(self.spec["model"]["vocab"]), *(token["id"] + 1 for token in added)])
         self.named = self.named_tokens()
+        self.spaces_every_piece = '"prepend_scheme": "first"' not in json.dumps(self.spec["pre_tokenizer"])
+        self.find_controls()
+
+    def find_controls(self) -> None:
+        """Control tokens give a conversation its structure, so only a template may write them."""
+        added = self.spec["added_tokens"]
         controls = [token for token in added if token["special"] or token["content"] in self.named.values()]
+        self.controls = {token["content"]: token["id"] for token in controls}
         patterns = [
             r"\s*" * token["lstrip"] + re.escape(token["content"]) + r"\s*" * token["rstrip"]
             for token in sorted(controls, key=lambda token: -len(token["content"]))
         ]
         self.control = re.compile(f"({'|'.join(patterns)})")
-        self.to_hide = re.compile("|".join([MARK, *(re.escape(token["content"]) for token in controls)]))
-        self.spaces_every_piece = '"prepend_scheme": "first"' not in json.dumps(self.spec["pre_tokenizer"])
+        self.to_hide = re.compile(
+            "|".join([MARK, *(re.escape(token) for token in self.controls if token not in (THINK, THINK_END))])
+        )
+
+    def with_controls(self, tokens: list[str]) -> "Tokenizer":
+        """The same vocabulary, in which these added tokens are control tokens too."""
+        if not (new := set(tokens) - {*self.controls, THINK, THINK_END}):
+            return self
+        other = copy.copy(self)
+        for built in ("backend", "encode", "encode_continuation"):
+            vars(other).pop(built, None)
+        added = [token | {"special": True} if token["content"] in new else token for token in self.spec["added_tokens"]]
+        other.spec = self.spec | {"added_tokens": added}
+        other.find_controls()
+        return other
 
     def named_tokens(self) -> dict[str, str]:
         """bos_token, eos_token and so on. GPT-2's files name none, and it has one token for them all."""
@@ -101,6 +123,11 @@ class Tokenizer:
             and (splitter.get("type"), splitter.get("add_prefix_space")) == ("ByteLevel", False)
             and not self.spec["normalizer"]
         )
+
+    @cached_property
+    def splits_before_spaces(self) -> bool:
+        """Whether no token runs from a word into white space, so that a text can be cut there and encoded in parts."""
+        return self.is_gpt2
 
     @cached_property
     def encode(self) -> Callable[[str], list[int]]:
@@ -174,6 +201,17 @@ class Tokenizer:
         ]
         text = json.dumps(facts, sort_keys=True).replace(', "use_regex": true', "")  # older files leave that unsaid
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def tokenizer_of(init: str) -> str:
+    """Where a model's tokenizer is: with it, or with an adapter's base. A GPT-2 that has none takes gpt2's."""
+    if init == "scratch" or Path(init).is_file():
+        return "gpt2"
+    if find_file(init, "tokenizer.json") or find_file(init, "vocab.json"):
+        return init
+    if base := read_json(find_file(init, "adapter_config.json")).get("base_model_name_or_path"):
+        return tokenizer_of(base)
+    return "gpt2" if read_json(find_file(init, "config.json")).get("model_type") == "gpt2" else init
 
 
 def load_tokenizer(name: str, add_tokens: tuple[str, ...] = ()) -> Tokenizer:

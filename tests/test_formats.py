@@ -22,8 +22,8 @@ from toy_tokenizer import make_tokenizer
 from config import Options
 from corpus.examples import read_examples
 from corpus.open import open_for_scoring
-from corpus.rows import MAX_ROW_CHARACTERS
 from corpus.sources import find_source
+from corpus.values import MAX_ROW_CHARACTERS
 from inference.candidates import read_candidates
 from pretrained.tokenizer import load_tokenizer
 from util import UserError, say_once
@@ -195,12 +195,12 @@ def test_a_list_of_answers_trains_the_first_and_keeps_all():
     assert example.answers == ["one", "1"]
 
 
-def test_sources_are_cited_after_the_answer():
+def test_sources_are_cited_after_the_answer_when_asked_for():
     content = lines([{"question": "Q", "answer": "A", "source": source} for source in ("d1", ["d1", 2], None)])
-    examples = read("a.jsonl", content)
+    examples = read("a.jsonl", content, columns=("source=source",))
     assert [turns(example)[1][1] for example in examples] == ["A<url>d1</url>", "A<url>d1</url><url>2</url>", "A"]
     assert (examples[1].answers, examples[1].sources) == (["A"], ["d1", "2"])
-    assert turns(read("a.jsonl", content, columns=("source=",))[0])[1][1] == "A"
+    assert turns(read("a.jsonl", content)[0])[1][1] == "A"
 
 
 def test_numbers_keep_their_spelling():
@@ -225,7 +225,7 @@ def test_prompts_need_no_answers():
 
 GOOD = '{"question": "Q", "answer": "A"}\n'
 BAD = [
-    ("a.jsonl", GOOD * 2 + '{"question": "Q", "answer": {"a": 1}}', "a.jsonl, line 3: answer must be text"),
+    ("a.jsonl", GOOD * 2 + '{"question": {"a": 1}, "answer": "A"}', "a.jsonl, line 3: question must be text"),
     ("a.jsonl", GOOD + '\n{"question": "Q", "ans\n' + GOOD, "a.jsonl, line 3: not valid JSON"),
     ("a.jsonl", GOOD + '{"question": "Q"}', "line 2: no answer found: the columns are 'question'"),
     ("a.jsonl", GOOD + '"words"', "line 2: a row must be an object"),
@@ -284,7 +284,8 @@ HUB_FILES = {
         f"{config}/{split}-00000-of-00001.parquet": parquet(rows)
         for config in ("main", "socratic")
         for split, rows in (("train", ROWS[:4]), ("test", ROWS[4:]))
-    },
+    }
+    | {"README.md": b"---\nconfigs:\n- {config_name: main, data_dir: main}\n- {config_name: socratic}\n---\n"},
 }
 ASK_THE_HUB = """
 import sys
@@ -303,9 +304,10 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         pages = {}
         for repo, files in HUB_FILES.items():
-            listing = {"id": repo, "siblings": [{"rfilename": name} for name in ["README.md", *files]]}
-            pages[f"/api/datasets/{repo}"] = json.dumps(listing).encode()
-            pages |= {f"/datasets/{repo}/resolve/main/{name}": content for name, content in files.items()}
+            listing = {"id": repo, "siblings": [{"rfilename": name} for name in files]}
+            for revision in ("main", "a" * 40):
+                pages[f"/api/datasets/{repo}/revision/{revision}"] = json.dumps(listing | {"sha": "a" * 40}).encode()
+                pages |= {f"/datasets/{repo}/resolve/{revision}/{name}": content for name, content in files.items()}
         content = pages.get(self.path.partition("?")[0], b"")
         self.send_response(200 if content else 404)
         for name, value in {
@@ -351,4 +353,4 @@ def test_named_sets_and_paths_on_the_hub_and_then_without_it():
     assert "several sets" in several and "no file no.csv" in absent
     alpaca, listing = ask_the_hub(server.server_port, "alpaca", repo)
     assert alpaca.startswith("UserError") and "--dataset PATH" in alpaca and "--dataset sample" in alpaca
-    assert listing.startswith("UserError") and "cannot list openai/gsm8k" in listing
+    assert "network" in listing and "openai/gsm8k" in listing

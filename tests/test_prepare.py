@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 import config
 import corpus.open as prepared
 import prepare_alpaca
-from corpus import write as writer
+from corpus import chunks, folder
 from corpus.open import open_datasets, open_for_scoring
 from flags import parse
 from pretrained.tokenizer import load_tokenizer
@@ -67,7 +67,7 @@ def forbid_preparing(monkeypatch):
 
 
 def test_the_arrow_files_equal_a_plain_loop_on_all_cores(monkeypatch):
-    monkeypatch.setattr(writer, "CHUNK_ROWS", 16)
+    monkeypatch.setattr(chunks, "CHUNK_ROWS", 16)
     write_rows("a.jsonl", rows := sums(200))
     prepare("a.jsonl")
     theirs, expected = AutoTokenizer.from_pretrained("toy"), []
@@ -171,7 +171,7 @@ def test_a_mixture_has_one_template_and_named_validation_sets():
 
 def test_scoring_takes_all_of_a_file_and_the_untrained_part_of_a_named_set():
     write_rows("a.jsonl", [{"question": f"Q{number}", "answer": ["A", "B"], "source": "s"} for number in range(50)])
-    split, _ = scored("--dataset", "a.jsonl")
+    split, _ = scored("--dataset", "a.jsonl", "--columns", "source=source")
     assert prompts(split) == [f"Q{number}" for number in range(50)]
     assert (split.question(0).answers, split.question(0).sources) == (["A", "B"], ["s"])
     assert prompts(scored("--dataset", "a.jsonl", "--val_size", "2")[0]) == ["Q0", "Q1"]
@@ -239,16 +239,19 @@ def test_the_stored_version_opens_and_a_newer_one_is_refused():
     data = opened("--dataset", "stored")
     assert sorted(prompts(data.train) + prompts(data.val["stored"])) == [row["question"] for row in STORED_ROWS]
     assert sorted(trained(data.train) + trained(data.val["stored"])) == [f"{n}<|endoftext|>" for n in (1, 2, 3)]
-    Path("stored/meta.json").write_text(json.dumps({"format_version": writer.FORMAT_VERSION + 1}))
+    Path("stored/meta.json").write_text(json.dumps({"format_version": folder.FORMAT_VERSION + 1}))
     with pytest.raises(UserError, match="upgrade nanoSFT"):
         opened("--dataset", "stored")
 
 
 def test_a_bad_row_is_named_and_nothing_is_lost(monkeypatch):
-    monkeypatch.setattr(writer, "CHUNK_ROWS", 4)
+    monkeypatch.setattr(chunks, "CHUNK_ROWS", 4)
     write_rows("a.jsonl", sums(30))
     prepare("a.jsonl", "--output_dir", "ready")
-    for bad, message in (('{"instruction": "Q", "output": {}}', "output must be text"), ("{oops", "not valid JSON")):
+    for bad, message in (
+        ('{"instruction": {}, "output": "A"}', "instruction must be text"),
+        ("{oops", "not valid JSON"),
+    ):
         write_rows("b.jsonl", sums(50))
         Path("b.jsonl").write_text(Path("b.jsonl").read_text() + bad)
         with pytest.raises(UserError, match=f"b.jsonl, line 51: {message}"):
@@ -260,7 +263,7 @@ def test_a_bad_row_is_named_and_nothing_is_lost(monkeypatch):
 
 
 def test_a_template_error_names_the_row():
-    make_tokenizer(Path("toy"), CHATML.replace("assistant\\n", "assistant\\n<think>"))
+    make_tokenizer(Path("toy"), CHATML.replace("assistant\\n", "assistant\\nSure:"))
     write_rows("a.jsonl", sums(1))
     with pytest.raises(UserError, match="a.jsonl, line 1: the template chat does not write"):
         prepare("a.jsonl")

@@ -210,7 +210,7 @@ def test_tool_calls_are_rendered_by_a_template_that_can_and_refused_by_others(tm
         ("{% for message in messages %}{{ message.content }}\n{% endfor %}", "no token to stop at"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         (CHATML.replace("in messages", "in messages if message.role != 'system'"), "drops system messages"),
-        (CHATML.replace("assistant\\n", "assistant\\n<think>"), "does not write message 3 as"),
+        (CHATML.replace("assistant\\n", "assistant\\nSure:"), "does not write message 3 as"),
         ("{{ raise_exception('No system, please') if messages | length > 2 }}" + CHATML, "No system, please"),
     ],
 )
