@@ -6,6 +6,7 @@ A command holds them all, as `Options`. Other code names the one group that it r
 import math
 import re
 from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from util import UserError
@@ -55,6 +56,7 @@ class ModelOptions(Common):
     n_head: int | None = result_option(None, OPENS_A_MODEL, "heads, for scratch or a bare .pth (width / 64)", least=1)
     block_size: int | None = result_option(None, FINETUNE, "positions, for scratch (1024)", least=2)
     dropout: float = result_option(0.0, FINETUNE, "on embeddings and residual branches", below=1)
+    attention_dropout: float = result_option(0.0, FINETUNE, "on the attention probabilities", below=1)
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,10 @@ class LoraOptions(ModelOptions):
     lora_targets: tuple[str, ...] = result_option((), FINETUNE, "layers by transformers' names (all in the blocks)")
     lora_dropout: float = result_option(0.0, FINETUNE, "on the adapter's input", below=1)
     lora_train_stop: bool = result_option(True, FINETUNE, "train the embedding of an end of turn that the base lacks")
+
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self.dropout or self.attention_dropout or (self.use_peft and self.lora_dropout))
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,8 @@ class DeviceOptions(Common):
     layout: Literal["auto", "packed", "padded"] = option("auto", FINETUNE + SCORE, "auto is packed, or padded on qaic")
     micro_batch_tokens: int | None = option(None, FINETUNE + SCORE, "most tokens in a pass (what fits)", least=1)
     gradient_checkpointing: bool = option(False, FINETUNE, "recompute activations to save memory")
+    checkpoint_every: int = option(0, FINETUNE, "gradient checkpointing on every Nth block only")
+    timeout: str = option("30m", FINETUNE + SCORE, "how long a rank waits for the others")
     fast: bool = option(True, EVERY, "false: plain torch only, with nothing from fast/")
     compile: Switch = option("auto", FINETUNE, "fused kernels; auto: if the job repays them")
 
@@ -99,6 +107,13 @@ class DeviceOptions(Common):
         super().__post_init__()
         if self.enable_ddp and self.parallel != "ddp":
             raise UserError("--enable_ddp means --parallel ddp; drop it to use fsdp")
+        seconds_in(self.timeout, "timeout")
+        if not Path(__file__).with_name("fast").joinpath("__init__.py").exists():  # the folder may be deleted
+            object.__setattr__(self, "fast", False)
+
+    @property
+    def splits_model(self) -> bool:
+        return self.parallel == "fsdp"
 
 
 @dataclass(frozen=True)
@@ -165,14 +180,14 @@ class Options(ScoringOptions, RunOptions, RecipeOptions, DeviceOptions, DataOpti
 FIELDS = {spec.name: spec for spec in fields(Options)}
 
 
-def seconds_in(duration: str) -> float:
+def seconds_in(duration: str, name: str = "max_time") -> float:
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd])", duration):
         return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
     if re.fullmatch(r"\d+(:\d+){2,3}", duration):
         return sum(
             int(part) * unit for part, unit in zip(duration.split(":")[::-1], (1, 60, 3600, 86400), strict=False)
         )
-    raise UserError(f"max_time must look like 90s, 45m, 2h or DD:HH:MM:SS, not {duration!r}")
+    raise UserError(f"{name} must look like 90s, 45m, 2h or DD:HH:MM:SS, not {duration!r}")
 
 
 def one_of(name: str, value: Any, allowed: tuple[str, ...]) -> str:

@@ -1,7 +1,10 @@
-"""Prepared tokens -> micro-batches. Every rank derives the same plan, and the loader's whole state is its position."""
+"""Prepared tokens -> micro-batches, padded or packed. The loader's whole state is its position."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +44,8 @@ class Example(NamedTuple):
 class Batch:
     """Labels are (row, target) pairs: only those rows need the head, and a shared row can have several.
 
-    A packed batch is one sequence, a prefix tree in depth-first order. Query q sees key k when k <= q < end[k].
+    A padded batch has one example a row. A packed batch is one sequence, in which a prefix that examples share is
+    written once: a prefix tree in depth-first order. Token k belongs to the examples of tokens k to end[k] - 1.
     """
 
     tokens: np.ndarray  # (B, T)
@@ -51,8 +55,12 @@ class Batch:
     end: np.ndarray | None = None  # packed: (T,), just past each token's last descendant
     paths: list[np.ndarray] | None = None  # packed: each example's rows
 
+    def arrays(self) -> list[np.ndarray]:
+        """What goes to the device."""
+        return [x for x in (self.tokens, self.positions, self.rows, self.targets, self.end) if x is not None]
+
     def filled(self, tokens: int, labels: int) -> "Batch":
-        """A packed batch grown to a fixed size, by tokens that see only themselves and by void labels."""
+        """A packed batch grown to a fixed size, by tokens that see only themselves and by -100 labels."""
         assert self.end is not None
         spare, spare_labels = np.zeros((1, tokens - len(self.end)), np.int64), np.arange(labels - len(self.rows))
         return replace(
@@ -66,9 +74,10 @@ class Batch:
 
 
 def labelled(rows: list[np.ndarray], examples: list[Example]) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that have a label, and their targets."""
     all_rows, targets = np.concatenate(rows), np.concatenate([example.targets for example in examples], dtype=np.int64)
     keep = targets != NO_LABEL
-    keep[0] |= not keep.any()  # a filler keeps one row, so that no tensor is empty
+    keep[0] |= not keep.any()  # a filler batch keeps one row, so that no tensor is empty
     return all_rows[keep], targets[keep]
 
 
@@ -102,14 +111,14 @@ def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     return first if differs[first] else len(differs)
 
 
-def similar_lengths(lengths: list[int], budget: int, worth_a_cut: int) -> list[range]:
-    """Cuts falling lengths into runs that fit the budget when padded, and wherever a cut saves enough padding."""
-    starts = [0]
-    for index, length in enumerate(lengths[1:], start=1):
-        width, count = lengths[starts[-1]], index - starts[-1]
-        if width * (count + 1) > budget or (width - length) * min(len(lengths) - index, 2 * count + 2) > worth_a_cut:
-            starts.append(index)
-    return [range(start, stop) for start, stop in zip(starts, [*starts[1:], len(lengths)], strict=True)]
+@dataclass
+class Update:
+    """One optimizer step's examples: this rank's micro-batches, and the counts over all ranks."""
+
+    batches: list[Batch]
+    examples: int
+    tokens: int
+    labels: int
 
 
 @dataclass
@@ -118,70 +127,87 @@ class Layout:
 
     packed: bool
     budget: int  # most tokens in a micro-batch; one example always fits
-    rank: int = 0
-    world_size: int = 1
+    rank: int = 0  # among the data ranks, which each work out the same plan and take their part of it
+    ranks: int = 1
     share_prefixes: bool = True  # off under dropout, where each example needs draws of its own
     worth_a_cut: int = 64  # the padding that costs as much as one more micro-batch
 
-    def micro_batches(self, examples: list[Example]) -> list[Batch]:
-        """This rank's part. All ranks get equally many, by unlabelled filler, since FSDP communicates in each."""
-        plans = self.plan_packed(examples) if self.packed else self.plan_padded(examples)
-        filler = [(Example(np.zeros(1, np.int64), np.full(1, NO_LABEL)), 0)]
-        groups = plans[self.rank] + [filler] * (max(map(len, plans)) - len(plans[self.rank]))
-        unzipped = [([example for example, _ in group], [common for _, common in group]) for group in groups]
-        return [pack(members, shared) if self.packed else pad(members) for members, shared in unzipped]
+    def make_update(self, split: Split, indices: Iterable[int]) -> Update:
+        examples = [Example(ids[:-1], labels[1:]) for ids, labels in (split[index] for index in indices)]
+        targets = np.concatenate([example.targets for example in examples])
+        labels = int(np.count_nonzero(targets != NO_LABEL))
+        return Update(self.micro_batches(examples), len(examples), len(targets) + len(examples), labels)
 
-    def plan_packed(self, examples: list[Example]) -> list[list[list[tuple[Example, int]]]]:
-        """For each rank, its micro-batches of (example, tokens shared with the one before)."""
+    def micro_batches(self, examples: list[Example]) -> list[Batch]:
+        """This rank's part. All ranks get equally many, by unlabelled filler, since they may communicate in each."""
+        plans = self.plan_packed(examples) if self.packed else self.plan_padded(examples)
+        filler = [Example(np.zeros(1, np.int64), np.full(1, NO_LABEL))]
+        groups = plans[self.rank] + [filler] * (max(map(len, plans)) - len(plans[self.rank]))
+        return [pack(group, self.shared_lengths(group)) if self.packed else pad(group) for group in groups]
+
+    def shared_lengths(self, examples: list[Example]) -> list[int]:
+        """How many tokens each example shares with the one before it."""
+        return [0] + [common_prefix(a.inputs, b.inputs) if self.share_prefixes else 0 for a, b in pairwise(examples)]
+
+    def plan_packed(self, examples: list[Example]) -> list[list[list[Example]]]:
+        """For each rank, the examples of each of its micro-batches. The ranks get equally many tokens."""
         examples = sorted(examples, key=lambda example: example.inputs.tobytes())  # equal prefixes become neighbours
-        pairs = zip(examples, examples[1:], strict=False)
-        shared = [0] + [common_prefix(a.inputs, b.inputs) if self.share_prefixes else 0 for a, b in pairs]
-        costs = np.array([len(example.inputs) for example in examples]) - shared
+        costs = np.array([len(example.inputs) for example in examples]) - self.shared_lengths(examples)
         middles = np.cumsum(costs) - costs / 2
-        ranks = np.minimum(middles * self.world_size // costs.sum(), self.world_size - 1).astype(int)  # equal shares
-        plans: list[list[list[tuple[Example, int]]]] = [[] for _ in range(self.world_size)]
+        ranks = np.minimum(middles * self.ranks // costs.sum(), self.ranks - 1).astype(int)
+        plans: list[list[list[Example]]] = [[] for _ in range(self.ranks)]
         used = 0
-        for example, common, cost, rank in zip(examples, shared, costs.tolist(), ranks.tolist(), strict=True):
+        for example, cost, rank in zip(examples, costs.tolist(), ranks.tolist(), strict=True):
             if plans[rank] and used + cost <= self.budget:
-                plans[rank][-1].append((example, common))
+                plans[rank][-1].append(example)
                 used += cost
             else:
-                plans[rank].append([(example, 0)])
+                plans[rank].append([example])
                 used = len(example.inputs)
         return plans
 
-    def plan_padded(self, examples: list[Example]) -> list[list[list[tuple[Example, int]]]]:
+    def plan_padded(self, examples: list[Example]) -> list[list[list[Example]]]:
+        """The same, with examples of similar length together, so that there is little padding."""
         examples = sorted(examples, key=lambda example: -len(example.inputs))
-        plans = []
-        for share in (examples[rank :: self.world_size] for rank in range(self.world_size)):
-            runs = similar_lengths([len(example.inputs) for example in share], self.budget, self.worth_a_cut)
-            plans.append([[(share[index], 0) for index in run] for run in runs if run])
-        return plans
+        return [self.cut_by_length(examples[rank :: self.ranks]) for rank in range(self.ranks)]
+
+    def cut_by_length(self, longest_first: list[Example]) -> list[list[Example]]:
+        groups = [[example] for example in longest_first[:1]]
+        for index, example in enumerate(longest_first[1:], start=1):
+            width, count = len(groups[-1][0].inputs), len(groups[-1])
+            followers = min(len(longest_first) - index, 2 * count + 2)  # roughly those that a cut here would narrow
+            if width * (count + 1) > self.budget or (width - len(example.inputs)) * followers > self.worth_a_cut:
+                groups.append([])
+            groups[-1].append(example)
+        return groups
 
 
-@dataclass
-class Update:
-    """This rank's micro-batches, and the counts over all ranks."""
-
-    batches: list[Batch]
-    examples: int
-    tokens: int
-    labels: int
-
-
-def make_update(split: Split, indices: list[int], layout: Layout) -> Update:
-    examples = [Example(ids[:-1], labels[1:]) for ids, labels in map(split.__getitem__, indices)]
-    targets = np.concatenate([example.targets for example in examples])
-    labels = int(np.count_nonzero(targets != NO_LABEL))
-    return Update(layout.micro_batches(examples), len(examples), len(targets) + len(examples), labels)
-
-
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=1)
 def epoch_order(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(size)
 
 
-def indices_of_update(size: int, batch_size: int, seed: int, position: int) -> list[int]:
-    """The examples of the update after `position` others. An epoch's last update takes what is left."""
-    epoch, within = divmod(position, -(-size // batch_size))
-    return epoch_order(size, seed, epoch)[within * batch_size : (within + 1) * batch_size].tolist()
+class Loader:
+    """Shuffled updates, epoch after epoch. `position` counts those already given, so setting it resumes a run."""
+
+    def __init__(self, split: Split, batch_size: int, seed: int, layout: Layout, position: int = 0) -> None:
+        self.split, self.batch_size, self.seed, self.layout = split, batch_size, seed, layout
+        self.position = position
+        self.prefetched: dict[int, Update] = {}
+
+    def indices(self) -> list[int]:
+        """The examples at this position. An epoch's last update takes what is left."""
+        epoch, within = divmod(self.position, math.ceil(len(self.split) / self.batch_size))
+        start = within * self.batch_size
+        return epoch_order(len(self.split), self.seed, epoch)[start : start + self.batch_size].tolist()
+
+    def prefetch(self) -> None:
+        """Lays out the next update now, while the device is still busy with this one."""
+        self.prefetched = {self.position: self.layout.make_update(self.split, self.indices())}
+
+    def next_batch(self) -> Update:
+        if self.position not in self.prefetched:
+            self.prefetch()
+        update = self.prefetched.pop(self.position)
+        self.position += 1
+        return update

@@ -1,16 +1,13 @@
-"""The device, its precision and the other ranks. The only file that asks which device it is."""
+"""The device (qaic, cuda, mps or cpu), its precision, the other ranks, and DDP."""
 
-import ctypes
 import importlib
-import importlib.util
 import os
 import platform
 import re
-import shutil
-import sysconfig
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,9 +15,11 @@ import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from config import Options
-from util import UserError
+from config import DeviceOptions, seconds_in
+from data import Batch
+from util import UserError, free_host_memory, peak_host_memory, usable_cores
 
 T = TypeVar("T")
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "qaic": "qccl"}
@@ -68,104 +67,66 @@ def choose_device(asked: str) -> torch.device:
 
 def cpu_has_bfloat16() -> bool:
     """Without these instructions, and oneDNN to use them, bfloat16 is emulated and slower than float32."""
-    has_onednn = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return has_onednn and torch.cpu._is_avx512_bf16_supported()
+    try:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
+    except AttributeError:  # both are private, and a build without oneDNN lacks the first
+        return False
 
 
 def choose_dtype(asked: str, kind: str) -> torch.dtype:
-    if asked == "bfloat16" and kind == "qaic":
-        raise UserError("qaic has no bfloat16; pass --dtype float16 or float32")
+    lacks_bfloat16 = kind == "qaic" or (kind == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False))
+    if asked == "bfloat16" and lacks_bfloat16:
+        raise UserError(f"this {kind} device has no bfloat16; pass --dtype float16 or float32")
     if asked != "auto":
         return getattr(torch, asked)
     if kind == "cpu":
         return torch.bfloat16 if cpu_has_bfloat16() else torch.float32
-    if kind == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    return torch.float16 if kind == "qaic" else torch.float32
+    if kind == "mps":
+        return torch.float32
+    return torch.float16 if lacks_bfloat16 else torch.bfloat16
 
 
-def runs_triton() -> bool:
-    """Our kernels need a recent NVIDIA card, and Triton needs a C compiler and Python's headers."""
-    return (
-        torch.version.hip is None
-        and torch.cuda.get_device_capability() >= (8, 0)
-        and os.name == "posix"
-        and importlib.util.find_spec("triton") is not None
-        and any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
-        and Path(sysconfig.get_path("include"), "Python.h").exists()
-    )
+def choose_threads(local_ranks: int) -> int:
+    """The user's own setting, or else this rank's share of the cores."""
+    environment = psutil.Process(os.getppid()).environ() if "TORCHELASTIC_RUN_ID" in os.environ else os.environ
+    if {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & set(environment):  # torchrun's, since it sets 1 for its workers
+        return torch.get_num_threads()
+    return max(1, min(usable_cores(), psutil.cpu_count(logical=False) or 1) // local_ranks)
 
 
-def reuse_freed_memory() -> None:
-    """glibc gives big buffers back to the kernel, and each update would then pay for their page faults again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        ctypes.CDLL(None).mallopt(trim_threshold, -1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor that FSDP may have sharded."""
-    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()  # type: ignore[attr-defined]
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """All of it, on the host. Under FSDP every rank must ask together."""
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu()
-
-
-def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a @ b, for a float32 total. Only CUDA, from torch 2.10, adds half-precision factors in one call."""
-    if a.dtype == total.dtype:
-        total.addmm_(a, b)
-    elif total.is_cuda and torch.__version__ >= "2.10":
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
-    else:
-        rows = max(1, 2**22 // total.size(1))  # at a time, so that the product stays in the cache
-        for its_total, its_a in zip(total.split(rows), a.split(rows), strict=True):
-            its_total += its_a @ b
+def is_out_of_memory(error: BaseException) -> bool:
+    says_so = re.search("out of memory|can't allocate memory|bad_alloc", str(error), re.IGNORECASE) is not None
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (isinstance(error, RuntimeError) and says_so)
 
 
 class Device:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: DeviceOptions) -> None:
         self.where = choose_device(options.device)
-        kind = self.where.type
-        self.module = getattr(torch, kind)  # torch.cuda and its like
-        if kind == "cuda":
-            if "PYTORCH_ALLOC_CONF" not in os.environ:  # batches differ in size, which would fragment fixed segments
-                os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-            torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans afresh for each new length
-        if kind == "cpu":  # oneDNN keeps megabytes for each shape it meets, and every batch brings new ones
-            for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-                os.environ.setdefault(cache, "128")
-        if kind in ("cuda", "qaic"):
-            self.module.set_device(self.where.index)
-        self.dtype = choose_dtype(options.dtype, kind)
+        self.kind = self.where.type
+        self.module = getattr(torch, self.kind)  # torch.cuda and its like
         self.rank, self.world_size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
         self.local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        self.sharded = options.parallel == "fsdp" and self.world_size > 1
-        self.packed = options.layout == "packed" or (options.layout == "auto" and kind != "qaic")
-        self.is_host = kind == "cpu"
-        self.is_tuned = kind in ("cpu", "cuda")  # the others run the plain code alone
-        self.is_bfloat16_cpu = self.is_host and self.dtype == torch.bfloat16 and cpu_has_bfloat16()
-        # Graphs beside NCCL on several GPUs are untried, so there they wait to be asked for.
-        self.has_graphs = kind == "cuda" and (self.world_size == 1 or options.compile == "true")
-        self.has_kernels = (
-            kind == "cuda" and self.dtype != torch.float32 and options.compile != "false" and runs_triton()
-        )
-        if options.compile == "true" and not self.is_tuned:
-            raise UserError(f"{kind} cannot compile; drop --compile")
+        self.splits_model = options.splits_model and self.world_size > 1  # then all ranks run every pass together
+        if self.kind == "cpu":
+            torch.set_num_threads(choose_threads(self.local_ranks))
+            for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+                os.environ.setdefault(cache, "128")  # oneDNN keeps megabytes for each shape, and shapes keep changing
+        if self.kind == "cuda":
+            torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN plans afresh for each new length
+            # Batches differ in size, which fragments fixed segments. Windows and WSL2 cannot expand them.
+            if "PYTORCH_ALLOC_CONF" not in os.environ and not re.search("(?i)windows|microsoft", platform.platform()):
+                os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+        if self.kind in ("cuda", "qaic"):
+            self.module.set_device(self.where.index)
+        self.dtype = choose_dtype(options.dtype, self.kind)
+        self.is_mainstream = self.kind in ("cpu", "cuda")  # it has fused AdamW, every collective, and fast/
+        if options.compile == "true" and not self.is_mainstream:
+            raise UserError(f"{self.kind} cannot compile; drop --compile")
         if self.world_size > 1:
-            self.join_ranks()
-
-    def join_ranks(self) -> None:
-        if self.sharded and not self.is_tuned:
-            raise UserError(f"FSDP needs collectives that {self.where.type} lacks; pass --parallel ddp")
-        if self.is_host and os.environ.get("OMP_NUM_THREADS") == "1":  # torchrun's default leaves cores idle
-            torch.set_num_threads(max(1, (psutil.cpu_count(logical=False) or 1) // self.local_ranks))
-        if not dist.is_initialized():
-            dist.init_process_group(BACKENDS[self.where.type])
-        self.hosts = dist.new_group(backend="gloo")  # for Python objects, which qccl cannot send
+            self.timeout = timedelta(seconds=seconds_in(options.timeout))
+            if not dist.is_initialized():
+                dist.init_process_group(BACKENDS[self.kind], timeout=self.timeout)
+            self.hosts = dist.new_group(backend="gloo", timeout=self.timeout)  # for objects, which qccl cannot send
 
     def __enter__(self) -> "Device":
         return self
@@ -177,7 +138,11 @@ class Device:
             raise UserError(
                 "out of memory; try a lower --micro_batch_tokens, --use_peft, or --parallel fsdp on several devices"
             ) from error
-        elif self.world_size > 1 and isinstance(error, RuntimeError) and re.search("gloo|NCCL|peer", str(error)):
+        elif (
+            self.world_size > 1
+            and isinstance(error, RuntimeError)
+            and re.search("gloo|NCCL|peer|Timed out", str(error))
+        ):
             raise UserError(f"lost touch with another rank ({error}); repeat the command to resume") from error
 
     def close(self) -> None:
@@ -188,50 +153,35 @@ class Device:
     def autocast(self) -> AbstractContextManager:
         if self.dtype == torch.float32:
             return nullcontext()
-        return torch.autocast(self.where.type, self.dtype, cache_enabled=False)  # a graph cannot hold cached casts
+        return torch.autocast(self.kind, self.dtype, cache_enabled=False)  # a graph cannot hold cached casts
 
     def send(self, tensor: Tensor) -> Tensor:
         """On CUDA the copy is queued. torch does not reuse a pinned buffer until its copy is done."""
-        is_cuda = self.where.type == "cuda"
+        is_cuda = self.kind == "cuda"
         return (tensor.pin_memory() if is_cuda else tensor).to(self.where, non_blocking=is_cuda)
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
-        if self.where.type == "qaic":
+        if self.kind == "qaic":
             self.module.manual_seed_all(seed)
 
     def free_memory(self) -> int:
         """Bytes that this rank may still take."""
+        if self.kind == "cuda":
+            torch.cuda.empty_cache()
         if hasattr(self.module, "mem_get_info"):
-            if self.where.type == "cuda":
-                torch.cuda.empty_cache()
             return self.module.mem_get_info()[0]
-        free = psutil.virtual_memory().available
-        limit = Path("/sys/fs/cgroup/memory.max")  # a container's share of the host
-        if limit.exists() and limit.read_text().strip().isdigit():
-            free = min(free, int(limit.read_text()) - psutil.Process().memory_info().rss * self.local_ranks)
-        return free // self.local_ranks
+        return free_host_memory(self.local_ranks)
 
     def peak_memory(self) -> int | None:
-        if self.where.type == "cuda":
+        if self.kind == "cuda":
             return torch.cuda.max_memory_allocated()
-        if not self.is_host or platform.system() != "Linux":
-            return None
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+        return peak_host_memory() if self.kind == "cpu" else None
 
     def describe(self) -> str:
-        if self.where.type == "cuda":
+        if self.kind == "cuda":
             return torch.cuda.get_device_name(self.where)
-        return f"{platform.machine()} CPU, {torch.get_num_threads()} threads" if self.is_host else self.where.type
-
-    def sum_over_ranks(self, tensors: list[Tensor]) -> None:
-        if self.world_size > 1:
-            for transfer in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
-                transfer.wait()
-
-    def copy_from_main(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors if self.world_size > 1 else ():
-            dist.broadcast(tensor, src=0)
+        return f"{platform.machine()} CPU, {torch.get_num_threads()} threads" if self.kind == "cpu" else self.kind
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -248,36 +198,88 @@ class Device:
         dist.all_reduce(votes, group=self.hosts)
         return bool(votes)
 
-    def together(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If one rank meets a mistake or a full disk, all stop with its message."""
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If one rank meets a mistake or a full disk in here, all stop with its message."""
+        failure = None
         try:
-            result, failure = work(), None
+            yield
         except (UserError, OSError) as error:
-            result, failure = None, str(error)
-        outcomes: list[tuple[Any, str | None]] = self.gather((result, failure))
-        for _, failure in outcomes:
-            if failure:
-                raise UserError(failure)
-        return [result for result, _ in outcomes]
+            failure = error
+        if message := next(filter(None, self.gather(failure and str(failure))), None):
+            raise failure if isinstance(failure, UserError) else UserError(message)
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work, and every rank gets its result."""
-        return self.together(work if self.rank == 0 else lambda: None)[0]  # type: ignore[arg-type, return-value]
-
-    def shard(self, module: nn.Module) -> None:
-        """FSDP: each rank keeps a slice of the module's weights, and gathers the rest while it computes."""
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
-
-        warnings.filterwarnings("ignore", ".*returned a view tensor")  # no block's output is changed in place
-        precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        sharded = fully_shard(module, mesh=init_device_mesh(self.where.type, (self.world_size,)), mp_policy=precision)
-        sharded.set_force_sum_reduction_for_comms(True)
-        sharded.set_gradient_divide_factor(1.0)  # the loss is already divided by all ranks' labels
-        if hasattr(module, "features"):
-            register_fsdp_forward_method(module, "features")
+        with self.failing_together():
+            result: Any = work() if self.rank == 0 else None
+        return self.gather(result)[0]
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    says_so = re.search("out of memory|can't allocate memory|bad_alloc", str(error), re.IGNORECASE) is not None
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (isinstance(error, RuntimeError) and says_so)
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor that may be sharded."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def local_grads(parameters: list[nn.Parameter]) -> list[Tensor]:
+    return [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+
+
+def scale_grads(parameters: list[nn.Parameter], factor: float) -> None:
+    if factor != 1:
+        torch._foreach_mul_(local_grads(parameters), factor)
+
+
+def sum_of_squares(tensors: list[Tensor]) -> Tensor:
+    """In pieces on a CPU, whose one float32 sum over millions of terms would drop the small ones."""
+    pieces = [piece for x in tensors for piece in x.flatten().split(2**20 if x.is_cpu else 2**30)]
+    if pieces[0].is_cuda:
+        return torch.nn.utils.get_total_norm(pieces).square()
+    return torch.stack([piece.dot(piece) if piece.is_cpu else piece.square().sum() for piece in pieces]).sum()
+
+
+class DataParallel:
+    """Each rank holds the whole model, and DDP averages their gradients. parallel/ has subclasses that split it."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.rank, self.ranks = device.rank, device.world_size  # the data ranks, which each get their own examples
+        self.ddp: DistributedDataParallel | None = None
+
+    def place(self, module: nn.Module) -> None:
+        """Called on each block as soon as it is loaded, and last on the whole model."""
+
+    def wrap(self, criterion: nn.Module) -> nn.Module:
+        if self.ranks == 1:
+            return criterion
+        # The search for unused parameters also keeps DDP's buckets in one order, so that a resume sums alike.
+        warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
+        self.ddp = DistributedDataParallel(
+            criterion, init_sync=False, gradient_as_bucket_view=True, find_unused_parameters=self.device.kind == "cpu"
+        )
+        return self.ddp
+
+    def micro_batches(self, batches: list[Batch]) -> Iterator[Batch]:
+        """Only the last one's backward pass communicates."""
+        with self.ddp.no_sync() if self.ddp else nullcontext():
+            yield from batches[:-1]
+        yield batches[-1]
+
+    def sum(self, value: Tensor) -> Tensor:
+        """Over the data ranks."""
+        if self.ranks > 1:
+            dist.all_reduce(value)
+        return value
+
+    def grad_norm(self, parameters: list[nn.Parameter]) -> Tensor:
+        return sum_of_squares(local_grads(parameters)).sqrt()
+
+    def whole(self, name: str, tensor: Tensor) -> Tensor:
+        """All of the parameter of this name, or of one of its moments, on the host. Every rank asks together."""
+        return tensor.detach().cpu()
+
+    def load(self, state: dict[str, Tensor], read: Callable[[dict[str, Tensor]], None]) -> None:
+        """Only rank 0 reads a checkpoint, so it does not matter what the other hosts have in their folders."""
+        self.device.on_main(lambda: read(state))
+        for tensor in state.values() if self.ranks > 1 else ():
+            dist.broadcast(tensor.detach(), src=0)

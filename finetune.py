@@ -1,7 +1,7 @@
 """Fine-tunes a pretrained language model to follow instructions.
 
 python finetune.py                                   # GPT-2 on Alpaca, on the best device
-python finetune.py configs/small.py                  # two minutes on a laptop
+python finetune.py configs/small.py                  # the demo, for a laptop
 python finetune.py --dataset my.csv --init HuggingFaceTB/SmolLM2-135M --use_peft
 torchrun --nproc-per-node 4 finetune.py
 """
@@ -12,206 +12,139 @@ if __name__ == "__main__":
     options = flags.from_command_line("finetune", __doc__)
 
 import math
-import sys
 import time
-from collections.abc import Callable
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from config import Options
-from data import Update, indices_of_update, make_update
-from device import Device, is_out_of_memory
-from inference import metrics
-from loss import Abandoned
-from training.job import Job, open_job
-from training.report import print_summary
-from training.saving import checkpoint_is_due, go_back_to_the_best, mark_finished, save_checkpoint, save_model
-from training.stopping import Stopper
-from training.validation import check_metrics, sample_answers, validate
-from util import UserError, command_line, every, say, short_errors
+from corpus.open import open_datasets
+from data import Loader
+from device import Device, scale_grads
+from inference.engine import Engine
+from inference.memory import make_layout
+from loss import Loss
+from parallel import choose_parallelism
+from pretrained.build import build_model
+from pretrained.new_adapter import with_adapter
+from pretrained.open import open_pretrained
+from training import ending
+from training.checkpoint import Checkpoints
+from training.log import Log
+from training.recipe import make_recipe
+from training.recovery import Recovery
+from training.run_folder import RunFolder
+from training.settings import describe_run
+from training.stop import Stopper, outlive_the_console
+from training.validate import Validator, check_validation
+from util import short_errors
 
-MOST_SKIPS_IN_A_ROW = 3
-STEPS_TO_DOUBLE_THE_SCALE = 500
 
+def finetune(options: Options, device: Device, run: RunFolder, stopper: Stopper) -> dict[str, Any]:
+    # The inputs. No weight is read yet, so a mistake is found at once.
+    parallel = choose_parallelism(device, options)
+    with device.failing_together():
+        weights, tokenizer = open_pretrained(options.init or "gpt2", options)
+        data = open_datasets(options, tokenizer, options.context_length or weights.config.block_size)
+        weights = with_adapter(weights, options, data.template)
+    recipe = make_recipe(options, data, options.use_peft)
+    check_validation(data, recipe, options)
+    run.claim(describe_run(asdict(options), recipe, weights, data, device), weights.config)
+    if summary := run.summary():
+        return ending.already_finished(run, summary)
 
-def train(job: Job, stopper: Stopper) -> bool:
-    """Trains from where the job stands. Returns True at the end of the run, and False if told to stop first."""
-    options, recipe, progress = job.options, job.recipe, job.progress
+    # The model, in float32. Autocast lowers the precision in the forward pass (loss.py).
+    model = build_model(weights, parallel, options, train=True)
+    model.checkpoint_every = options.checkpoint_every or int(options.gradient_checkpointing)
+    criterion, engine = Loss(model, device), Engine(model, data.template, device)
 
-    @lru_cache(maxsize=2)
-    def update_at(position: int, budget: int) -> Update:
-        indices = indices_of_update(len(job.data.train), recipe.batch_size, options.seed, position)
-        return make_update(job.data.train, indices, job.layout)
+    # AdamW. Matrices and embeddings decay; biases and norms do not.
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.dim() >= 2], "weight_decay": options.weight_decay},
+        {"params": [p for p in trained if p.dim() < 2], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(options.beta1, options.beta2), fused=device.is_mainstream)
 
-    clock = time.perf_counter()
-    while True:
-        at_end = progress.step == recipe.max_steps
-        at_interval = progress.step == 0 or every(recipe.eval_interval, progress.step)
-        if job.data.val and (at_end or at_interval) and progress.val_loss is None:
+    # Speed. Everything below works the same without it.
+    if options.fast:
+        from fast import accelerate
+
+        criterion, engine, used = accelerate(criterion, engine, options, optimizer, recipe)
+        run.record(**used)
+    forward = parallel.wrap(criterion)  # DDP, under torchrun
+
+    # Resume. The step alone fixes the loader's position, the learning rate and dropout's draws.
+    checkpoints = Checkpoints(run, weights, data.template, model, optimizer, parallel, options)
+    progress = checkpoints.resume()
+    layout = make_layout(criterion, parallel, options, progress.micro_batch_tokens, not options.has_dropout)
+    loader = Loader(data.train, recipe.batch_size, options.seed, layout, position=progress.step)
+    log = Log(run, progress, recipe, options)
+    log.opening(model, loader)
+    recovery = Recovery(loader, optimizer, progress, recipe, device, log)
+    validator = Validator(data, criterion, engine, parallel, recovery, stopper, options)
+
+    with log, stopper.listening(), checkpoints.saving_on_failure(log):
+        progress.answers_before = validator.sample_answers(progress.answers_before)[1]
+        while True:
+            if validator.is_due():
+                validator.validate()  # gives up if a signal comes, and then stays due
+            if checkpoints.is_due(recipe):
+                checkpoints.save(log)
+            finished = (progress.step == recipe.max_steps or validator.is_out_of_patience()) and not validator.is_due()
+            if finished or device.any(stopper.wants_to_stop()):
+                break
+
+            # Forward and backward. The gradient is that of the mean loss over the labels of all micro-batches and
+            # ranks, times the loss scale, which keeps float16 from underflowing and is 1 otherwise.
+            started = time.perf_counter()
+            update = loader.next_batch()
+            device.seed(hash((options.seed, progress.step, parallel.rank)) % 2**32)
+            scale = progress.loss_scale * parallel.ranks / update.labels  # the ranks' gradients are averaged
+            total = torch.zeros((), device=device.where)
             try:
-                validate(job, stopper.wants_to_stop)
-            except Abandoned:
-                return False
-            clock = time.perf_counter()
-        if job.device.any(checkpoint_is_due(job)):
-            save_checkpoint(job)
-            clock = time.perf_counter()
-        if at_end or is_out_of_patience(job):
-            return True
-        if job.device.any(stopper.wants_to_stop()):
-            return False
+                for batch in parallel.micro_batches(update.batches):
+                    batch_loss = forward(batch, scale)
+                    batch_loss.backward()
+                    total += batch_loss.detach()
+            except (RuntimeError, MemoryError) as error:
+                recovery.shrink_micro_batches(error, update)  # raises it again, unless memory ran out
+                continue
+            totals = torch.stack([parallel.sum(total) / parallel.ranks, parallel.grad_norm(trained)])
+            loader.prefetch()
+            loss, norm = (value / progress.loss_scale for value in totals.tolist())  # the one wait for the device
+            if recovery.lowers_loss_scale(loss, norm):
+                continue
 
-        try:
-            update, loss, norm = take_gradient(job, update_at)
-        except Exception:
-            if stopper.signal and job.device.world_size == 1:  # Ctrl-C also kills a compiler that is at work
-                return False
-            raise
-        progress.step += 1
-        rate = recipe.rate_at(progress.step)
-        finite = math.isfinite(loss + norm)
-        if finite:
-            clip = min(1.0, options.grad_clip / (norm + 1e-6)) if options.grad_clip else 1.0
-            progress.applied, progress.skipped_in_a_row = progress.applied + 1, 0
-            job.optimizer.step(progress.applied, rate, clip / progress.loss_scale)
-            if job.device.dtype == torch.float16 and every(STEPS_TO_DOUBLE_THE_SCALE, progress.applied):
-                progress.loss_scale *= 2
-        else:
-            skip_update(job, "gradient" if math.isfinite(loss) else "loss")
-        stopper.has_trained = True
+            # Clip and step.
+            lr = recipe.lr_at(progress.step + 1)
+            if math.isfinite(loss + norm):
+                clip = min(1.0, options.grad_clip / (norm + 1e-6)) if options.grad_clip else 1.0
+                scale_grads(trained, clip / progress.loss_scale)
+                for group in optimizer.param_groups:
+                    group["lr"] = lr
+                optimizer.step()
+            optimizer.zero_grad()
+            progress.step += 1
+            stopper.has_trained = True
+            recovery.count_update(loss, norm)  # stops a run whose numbers stay infinite
+            log.update(update, loss, lr, norm, time.perf_counter() - started)
 
-        started, clock = clock, time.perf_counter()
-        row: dict[str, Any] = {"step": progress.step, "loss": loss, "lr": rate, "grad_norm": norm}
-        row |= {} if finite else {"loss": None, "grad_norm": None}  # JSON has no NaN
-        row |= {"examples": update.examples, "tokens": update.tokens, "seconds": clock - started}
-        job.report.update(row, logged=every(options.log_interval, progress.step))
+        if not finished:
+            return ending.pause(checkpoints, stopper, log)
+        summary = ending.finish(checkpoints, validator, log)
+    return ending.announce(run, summary)
 
 
-def take_gradient(job: Job, update_at: Callable[[int, int], Update]) -> tuple[Update, float, float]:
-    """Leaves the gradient of the next update's mean loss, times the loss scale, in the optimizer.
-
-    Returns the update, that loss and the gradient's norm. Does it again if memory runs out or float16 overflows.
-    """
-    device, progress = job.device, job.progress
-    scale_before = progress.loss_scale
-    while True:
-        update = update_at(progress.step, job.layout.budget)
-        if not job.layout.share_prefixes:  # dropout's draws follow from the step, so a resume has none to restore
-            device.seed(hash((job.options.seed, progress.step, device.rank)) % 2**32)
-        try:
-            losses = [job.run_batch(batch, progress.loss_scale / update.labels) for batch in update.batches]
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            losses = []
-        if not losses:  # outside the handler, whose traceback holds the memory
-            shrink_micro_batches(job, update)
-            continue
-        if not device.sharded:  # FSDP has summed them on the way
-            device.sum_over_ranks(job.optimizer.gradients)
-        copies = 1 if device.sharded else device.world_size
-        totals = torch.stack([torch.stack(losses).sum(), job.optimizer.squared_norm() / copies])
-        device.sum_over_ranks([totals])
-        update_at(progress.step + 1, job.layout.budget)  # the host lays out the next update while the device works
-        summed_loss, squared_norm = totals.tolist()  # the update's one wait for the device
-        loss, norm = summed_loss / update.labels, math.sqrt(squared_norm) / progress.loss_scale
-        if math.isfinite(loss + norm):
-            return update, loss, norm
-        job.optimizer.clear_gradients()
-        if progress.loss_scale <= 2 or not math.isfinite(loss):  # a lower scale cannot help
-            progress.loss_scale = scale_before
-            return update, loss, norm
-        progress.loss_scale /= 2
-
-
-def shrink_micro_batches(job: Job, update: Update) -> None:
-    too_many = max(batch.tokens.size for batch in update.batches)
-    if job.device.world_size > 1:  # the other ranks are already waiting for this one
-        raise UserError(f"out of memory; repeat the command with --micro_batch_tokens {max(1, too_many // 2)}")
-    if len(update.batches) == update.examples:
-        raise UserError(
-            f"out of memory on a single example of up to {too_many:,} tokens; try --gradient_checkpointing, "
-            "--use_peft, a lower --context_length, or --parallel fsdp on several devices"
-        )
-    job.layout.budget = job.progress.micro_batch_tokens = max(1, min(too_many, job.layout.budget) // 2)
-    job.optimizer.clear_gradients()
-    job.run_batch.release()
-    job.report.note(f"Out of memory: doing the update again in micro-batches of {job.layout.budget:,} tokens.")
-
-
-def skip_update(job: Job, what: str) -> None:
-    progress = job.progress
-    progress.skipped_in_a_row += 1
-    unchecked_end = progress.step == job.recipe.max_steps and not (job.data.val and progress.applied)
-    if progress.skipped_in_a_row == MOST_SKIPS_IN_A_ROW or unchecked_end:
-        raise UserError(f"the {what} is not finite at step {progress.step}, so the run stops; {job.cure_for_overflow}")
-    job.report.note(f"step {progress.step}: the {what} is not finite, so this update is skipped")
-
-
-def is_out_of_patience(job: Job) -> bool:
-    patience, progress = job.options.patience, job.progress
-    return patience is not None and progress.best not in progress.validations[-patience:]
-
-
-def pause(job: Job, stopper: Stopper, resume: str) -> int:
-    if job.progress.step != job.saved_step:
-        save_checkpoint(job)
-    signal = max(job.device.gather(stopper.signal))
-    if not signal:  # max_time, which leaves time to spare
-        save_model(job)
-    job.report.note(f"Paused after step {job.progress.step}. To go on: {resume}")
-    return 128 + signal if signal else 0
-
-
-def finish(job: Job) -> dict[str, Any]:
-    progress = job.progress
-    after = progress.validations[-1] if progress.validations else {}
-    if job.options.patience:
-        after = go_back_to_the_best(job)
-    job.run_batch.release()
-    answers = zip(*sample_answers(job), progress.answers_before or [], strict=False)  # refuses a broken model
-    save_model(job)
-    summary = {
-        "steps": progress.step,
-        "before": progress.validations[0] if progress.validations else {},
-        "after": after,
-        "answers": [{"prompt": prompt, "before": before, "after": now} for prompt, now, before in answers],
-        "peak_memory_bytes": job.device.gather(job.device.peak_memory()),
-    }
-    mark_finished(job, summary)
-    return summary
-
-
-def main(options: Options) -> int:
-    """Returns the exit status: 0, or 128 plus the signal that stopped the run."""
+def main(options: Options) -> dict[str, Any]:
+    """Returns the run's summary and its folder. A signal ends in SystemExit, once the run is saved."""
     stopper = Stopper(options.max_time)
-    options = replace(options, init=options.init or "gpt2")
-    folder_is_new = not options.output_dir
-    metrics.check_options(options)
-    with Device(options) as device, open_job(options, device) as job:
-        if job is None:
-            say(f"{options.output_dir} holds this run, finished. Nothing was changed.")
-            return 0
-        resume = command_line("finetune", *sys.argv[1:], *["--output_dir", str(job.folder)] * folder_is_new)
-        if folder_is_new:
-            job.report.note(f"If it is interrupted, this resumes it: {resume}")
-        check_metrics(job)
-        with stopper.listening():
-            job.progress.answers_before = sample_answers(job, job.progress.answers_before)[1]
-            if not train(job, stopper):
-                return pause(job, stopper, resume)
-            summary = finish(job)
-    if device.rank == 0:
-        print_summary(summary)
-        try_it = command_line("sample", "--init", str(job.folder), "--prompt", "Name three colours.")
-        print(f"\nThe model is in {job.folder / 'model'}. Try it:\n  {try_it}")
-    return 0
+    with Device(options) as device, RunFolder(options.output_dir, device) as run:
+        return finetune(replace(options, init=options.init or "gpt2"), device, run, stopper)
 
 
 if __name__ == "__main__":
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # an answer may hold any text
+    outlive_the_console()
     with short_errors():
-        sys.exit(main(options))
+        main(options)

@@ -18,27 +18,43 @@ from itertools import chain
 from config import Options
 from corpus.examples import Example, as_text, read_examples
 from corpus.labels import last_user_text
-from device import Device
+from device import DataParallel, Device
+from inference.engine import Engine
 from inference.generate import check_prompts, context_of, generate, stream
-from model import GPT
-from pretrained.build import load_for_inference
-from pretrained.template import Message, Template, user_message
+from pretrained.build import build_model
+from pretrained.hub import newest_run
+from pretrained.open import open_pretrained
+from pretrained.read import merged
+from pretrained.template import Message, template_of_options, user_message
 from util import UserError, say, short_errors
 
 
-def print_answer(model: GPT, template: Template, device: Device, prompt: list[int], options: Options) -> str:
+def load(device: Device, options: Options) -> Engine:
+    weights, tokenizer = open_pretrained(options.init or newest_run(), options)
+    template = template_of_options(tokenizer, options)
+    # A repetition penalty depends on the logits' sign, so it needs the head as it is.
+    model = build_model(merged(weights), DataParallel(device), options, False, centre=options.repetition_penalty == 1)
+    engine = Engine(model, template, device)
+    if options.fast:
+        from fast import accelerate_inference
+
+        engine = accelerate_inference(engine, options)
+    return engine
+
+
+def print_answer(engine: Engine, prompt: list[int], options: Options) -> str:
     """Prints it as it is written. A character can span tokens, and decodes as U+FFFD until its last has come."""
     tokens, text, shown = [], "", 0
-    for _, token in stream(model, template, device, {0: prompt}, options):
+    for _, token in stream(engine, {0: prompt}, options):
         tokens.append(token)
-        text = template.tokenizer.decode(tokens)
+        text = engine.template.tokenizer.decode(tokens)
         ready = text.rstrip("\ufffd")[shown:]
         print(ready, end="", flush=True)
         shown += len(ready)
     print(text[shown:], flush=True)
     if len(tokens) == options.max_new_tokens:
         say(f"(cut at {len(tokens)} tokens; --max_new_tokens allows more)")
-    elif len(prompt) + len(tokens) == context_of(model, options):
+    elif len(prompt) + len(tokens) == context_of(engine, options):
         say("(cut where the context is full)")
     return text
 
@@ -52,8 +68,8 @@ def typed_lines() -> Iterator[str]:
         yield line.rstrip("\r\n")
 
 
-def chat(model: GPT, template: Template, device: Device, options: Options) -> None:
-    context = context_of(model, options)
+def chat(engine: Engine, options: Options) -> None:
+    context = context_of(engine, options)
     longest = context - min(options.max_new_tokens, context // 2)  # the history must leave room for an answer
     history: list[Message] = []
     say("Type a message. Ctrl-D ends the chat.")
@@ -63,15 +79,15 @@ def chat(model: GPT, template: Template, device: Device, options: Options) -> No
             continue
         try:
             as_text(message["content"], "the message")
-            check_prompts([template.prompt_ids([message])], context)
+            check_prompts([engine.template.prompt_ids([message])], context)
         except UserError as error:  # the conversation so far is not lost
             say(f"error: {error}")
             continue
         history.append(message)
-        while len(prompt := template.prompt_ids(history)) > longest and len(history) > 1:
+        while len(prompt := engine.template.prompt_ids(history)) > longest and len(history) > 1:
             del history[:2]
             say("(the context is full, so the oldest turn is forgotten)")
-        history.append({"role": "assistant", "content": print_answer(model, template, device, prompt, options)})
+        history.append({"role": "assistant", "content": print_answer(engine, prompt, options)})
 
 
 def unanswered(example: Example) -> list[Message]:
@@ -83,14 +99,14 @@ def answer_file(path: str, device: Device, options: Options) -> None:
     examples = list(read_examples(path, options, need_answers=False))
     if not examples:
         raise UserError(f"{path} holds no prompt")
-    model, template = load_for_inference(options.init, options, device)
+    engine = load(device, options)
     prompts = []
     for number, example in enumerate(examples, 1):
         if not last_user_text(messages := unanswered(example)).strip():
             raise UserError(f"{path}: prompt {number} is blank; fill it in or remove its row")
         # As training writes it, which refuses a template that would drop the tools or the system prompt.
-        prompts.append(template.turn_ids([*messages, {"role": "assistant", "content": "?"}], example.tools)[0])
-    for example, answer in zip(examples, generate(model, template, device, prompts, options), strict=True):
+        prompts.append(engine.template.turn_ids([*messages, {"role": "assistant", "content": "?"}], example.tools)[0])
+    for example, answer in zip(examples, generate(engine, prompts, options), strict=True):
         print(json.dumps({"prompt": last_user_text(unanswered(example)), "answer": answer}, ensure_ascii=False))
 
 
@@ -112,11 +128,11 @@ def main(options: Options) -> None:
     if options.prompts:
         answer_file(options.prompts, device, options)
     elif options.chat:
-        chat(*load_for_inference(options.init, options, device), device, options)
+        chat(load(device, options), options)
     else:
         message = one_message(options)
-        model, template = load_for_inference(options.init, options, device)
-        print_answer(model, template, device, template.prompt_ids([message]), options)
+        engine = load(device, options)
+        print_answer(engine, engine.template.prompt_ids([message]), options)
 
 
 if __name__ == "__main__":

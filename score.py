@@ -19,17 +19,18 @@ from typing import Any
 
 import numpy as np
 
-import fast
 from config import Options
 from corpus.labels import Labeller
 from corpus.open import open_for_scoring
 from corpus.split import PreparedSplit, Question
-from device import Device
-from inference import memory, metrics
+from device import DataParallel, Device
+from inference import metrics
+from inference.engine import Engine
 from inference.generate import NOT_FINITE
+from inference.memory import make_layout
 from inference.predict import predict
 from inference.shots import draw_shots, with_shots
-from loss import summed_loss
+from loss import Loss, summed_loss
 from pretrained.build import build_model
 from pretrained.hub import newest_run
 from pretrained.open import open_pretrained
@@ -86,18 +87,24 @@ def check_writable(path: Path) -> None:
 
 def score(entry: Entry, device: Device, options: Options) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The figures, and each row's prediction with its marks."""
-    model = build_model(merged(entry.weights), device, options, train=False)
+    parallel = DataParallel(device)
+    model = build_model(merged(entry.weights), parallel, options, train=False)
+    criterion, engine = Loss(model, device), Engine(model, entry.template, device)
+    wants_loss = bool({"loss", "perplexity"} & set(options.metrics))
+    if options.fast:
+        from fast import accelerate_inference
+
+        engine = accelerate_inference(engine, options, criterion if wants_loss else None)
     figures: dict[str, Any] = {"examples": len(entry.split)}
-    if {"loss", "perplexity"} & set(options.metrics):
-        layout = memory.make_layout(device, memory.micro_batch_tokens(model.config, device, options))
-        total, labels = summed_loss(fast.make_pass(model, device), entry.split, layout)
+    if wants_loss:
+        total, labels = summed_loss(criterion, parallel, entry.split, make_layout(criterion, parallel, options))
         if not total / labels < 700:  # NaN, or more than exp can take
             raise UserError(NOT_FINITE)
         figures |= {"loss": total / labels, "perplexity": math.exp(total / labels)}
     if not (names := metrics.answer_metrics(options)) and not options.predictions:
         return figures, []
     questions = entry.split.questions()
-    predictions = predict(model, entry.template, device, questions, options)
+    predictions = predict(engine, questions, options)
     marks = metrics.mark(questions, predictions, names)
     rows = [
         {"prediction": answer} | ({"ranking": ranking} if options.candidates else {}) | own
@@ -125,7 +132,7 @@ def side_by_side(before: dict[str, Any], after: dict[str, Any]) -> str:
     return "\n".join("{:<22}{:<18}{}".format(*row) for row in [("", "baseline", "model"), *rows])
 
 
-def main(options: Options) -> None:
+def main(options: Options) -> dict[str, Any]:
     metrics.check_options(options)
     device = Device(replace(options, parallel="ddp"))  # a config file may be a training run's
     path = Path(options.predictions or "")
@@ -133,7 +140,7 @@ def main(options: Options) -> None:
         device.on_main(lambda: check_writable(path))
     entries = [open_entry(init, options) for init in (options.init or newest_run(), options.baseline) if init]
     if options.shots:
-        shots, examples = draw_shots(entries[0].split, entries[0].labeller(options), options)
+        shots, examples = draw_shots(entries[0].split, entries[0].labeller(options), options, options.shots)
         for entry in entries:
             entry.split = with_shots(shots, examples, entry.labeller(options))
     if options.baseline:
@@ -143,11 +150,13 @@ def main(options: Options) -> None:
     (figures, *baseline), rows = zip(*(score(entry, device, options) for entry in entries), strict=True)
     if baseline:
         say(side_by_side(baseline[0], figures))
+        figures["baseline"] = baseline[0]
     if device.rank == 0:
-        print(json.dumps(figures | ({"baseline": baseline[0]} if baseline else {})), flush=True)
+        print(json.dumps(figures), flush=True)
     if options.predictions:
         device.on_main(lambda: write_predictions(path, entries[0].split.questions(), list(rows)))
     device.close()
+    return figures
 
 
 if __name__ == "__main__":

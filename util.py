@@ -82,6 +82,20 @@ def usable_cores() -> int:
     return max(1, min(cores, quota // period))
 
 
+def free_host_memory(ranks: int = 1) -> int:
+    """Bytes that each of this host's ranks may still take."""
+    import psutil
+
+    used = psutil.Process().memory_info().rss * ranks
+    return min([psutil.virtual_memory().available, *(limit - used for limit in cgroup_limit("memory.max"))]) // ranks
+
+
+def peak_host_memory() -> int | None:
+    status = Path("/proc/self/status")
+    found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
+    return 1024 * int(found[1]) if found else None
+
+
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 

@@ -20,6 +20,8 @@ import pyarrow as pa
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from training.report import read_metrics
+
 from corpus.open import open_datasets
 from corpus.split import PreparedSplit
 from data import indices_of_update
@@ -31,7 +33,6 @@ from loss import summed_loss
 from pretrained.build import load_for_inference
 from pretrained.tokenizer import load_tokenizer
 from training.recipe import Recipe
-from training.report import read_metrics
 
 ROOT = Path(__file__).resolve().parent.parent
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)

@@ -1,80 +1,142 @@
-"""Accelerations. Each has a plain twin outside this folder, and the tests hold it to that twin."""
+"""Accelerations. Each swaps a named class in for a plain twin, once a check on this machine shows that they agree.
 
-from collections.abc import Callable
+Nothing outside this folder needs it: `--fast false` skips it, and it can be deleted.
+"""
+
+import ctypes
+import importlib.util
+import os
+import platform
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from config import Options
-from data import Batch
-from device import Device
-from fast import layers
-from fast.attention_tiles import tiled_attention
-from fast.blockwise_attention import blockwise_attention
-from fast.compiled import compile_elementwise, compiles_cpp
-from fast.flat_adamw import FlatAdamW
-from fast.graphs import ReplayedPass
-from fast.head import chunked_head, softmax_gradient
-from loss import Pass
-from model import GPT, Activation, Attend, Norm, Rotate
-from optimizer import AdamW
+from config import DeviceOptions
+from device import Device, cpu_has_bfloat16
+from fast import check, compiled, layers, onednn
+from fast.attention_tiles import SDPATiles, TiledAttention
+from fast.decoding import DecodingGraphs
+from fast.graphs import GraphedLoss
+from fast.head import ChunkedCrossEntropy
+from fast.pooled_cache import PooledCache
+from inference.decoder import Decoder
+from inference.engine import Engine
+from loss import Loss, MaskedAttention
+from model import GPT
+from training.recipe import Recipe
 
 
-def worth_compiling(model: GPT, device: Device, options: Options, updates: int, tokens: float) -> bool:
+def accelerate(
+    criterion: Loss, engine: Engine, options: DeviceOptions, optimizer: torch.optim.Optimizer, recipe: Recipe
+) -> tuple[Loss, Engine, dict[str, Any]]:
+    """For training. Also returns what was used, for config.json."""
+    model, device = criterion.model, criterion.device
+    if not device.is_mainstream:
+        return criterion, engine, {"compile": "false", "accelerations": []}
+    accelerate_loss(criterion, options)
+    if not device.splits_model and check.linear(model, device):
+        layers.cache_weights(model, device.dtype, optimizer)
+    is_compiled = is_worth_compiling(model, device, options, recipe)
+    if is_compiled:
+        check.swap_elementwise(model, device, fused_classes() if has_triton(device, options) else compiled.CLASSES)
+        # A graph cannot hold collectives, the random state that checkpointing saves, or a wait for the host.
+        fits_a_graph = device.world_size == 1 and not model.checkpoint_every and options.layout != "padded"
+        if fits_a_graph and criterion.attention.multiple > 1 and check.graph(graphed := GraphedLoss(criterion)):
+            criterion = graphed
+    engine = with_fast_decoder(engine, options, criterion.attention)
+    used = {type(module).__name__ for module in criterion.modules() if type(module).__module__.startswith("fast.")}
+    return criterion, engine, {"compile": str(is_compiled).lower(), "accelerations": sorted(used)}
+
+
+def accelerate_inference(engine: Engine, options: DeviceOptions, criterion: Loss | None = None) -> Engine:
+    """For a frozen model, and its loss if that is wanted."""
+    model, device = engine.model, engine.device
+    if not device.is_mainstream:
+        return engine
+    if is_bfloat16_cpu(device) and check.onednn(model, device):
+        onednn.lay_out_weights(model)
+    else:
+        layers.cache_weights(model, device.dtype)
+    if criterion:
+        accelerate_loss(criterion, options)
+    return with_fast_decoder(engine, options, criterion.attention if criterion else None)
+
+
+def accelerate_loss(criterion: Loss, options: DeviceOptions) -> None:
+    config, device = criterion.model.config, criterion.device
+    attentions, losses = [tiled_attention(device)], [ChunkedCrossEntropy(device.dtype)]
+    if has_triton(device, options):
+        from fast.kernels import attention, cross_entropy
+
+        losses.insert(0, cross_entropy.TritonCrossEntropy(device.dtype))
+        if config.head_size in attention.HEAD_SIZES:
+            attentions.insert(0, attention.TritonAttention())
+    if not config.attention_dropout:
+        criterion.attention = next((a for a in attentions if check.attention(a, config, device)), criterion.attention)
+    criterion.cross_entropy = next(
+        (c for c in losses if check.cross_entropy(c, config, device)), criterion.cross_entropy
+    )
+
+
+def with_fast_decoder(engine: Engine, options: DeviceOptions, checked: MaskedAttention | None) -> Engine:
+    """`checked` is the loss's attention. It serves prompts too, unless it needs whole blocks."""
+    config, device = engine.model.config, engine.device
+    attention = checked if checked and checked.multiple == 1 else tiled_attention(device)
+    if attention is not checked and not check.attention(attention, config, device):
+        attention = MaskedAttention()
+    decoder = partial(Decoder, attention=attention)
+    if device.kind == "cuda" and device.world_size == 1 and options.compile != "false":
+        return replace(engine, decoder=partial(DecodingGraphs().decoder, attention=attention))
+    if device.kind == "cpu":
+        if not device.splits_model:  # there, memory matters more
+            reuse_freed_memory()
+        if check.cache(PooledCache, config, device):
+            decoder = partial(decoder, cache=PooledCache)
+    return replace(engine, decoder=decoder)
+
+
+def is_bfloat16_cpu(device: Device) -> bool:
+    return device.kind == "cpu" and device.dtype == torch.bfloat16 and cpu_has_bfloat16()
+
+
+def tiled_attention(device: Device) -> MaskedAttention:
+    if device.kind == "cuda":
+        return SDPATiles()
+    return TiledAttention(torch.bfloat16 if is_bfloat16_cpu(device) else torch.float32)
+
+
+def has_triton(device: Device, options: DeviceOptions) -> bool:
+    """Our kernels need half precision on an NVIDIA card from Ampere on."""
+    if device.kind != "cuda" or device.dtype == torch.float32 or options.compile == "false":
+        return False
+    is_installed = os.name == "posix" and importlib.util.find_spec("triton") is not None
+    return is_installed and torch.version.hip is None and torch.cuda.get_device_capability() >= (8, 0)
+
+
+def fused_classes() -> dict[type[nn.Module], type[nn.Module]]:
+    """Our kernels compile in a fraction of the time that torch.compile takes."""
+    from fast.kernels import activation, norm, rotate
+
+    return {fused.__bases__[0]: fused for fused in (norm.FusedNorm, activation.FusedActivation, rotate.FusedRotate)}
+
+
+def is_worth_compiling(model: GPT, device: Device, options: DeviceOptions, recipe: Recipe) -> bool:
     """Whether a job of this length repays the seconds that compiling takes with cold caches."""
     if options.compile != "auto":
         return options.compile == "true"
     size = sum(parameter.numel() for parameter in model.parameters()) / 124e6  # in GPT-2s
-    if device.is_host:
-        tokens_a_thread = tokens / device.world_size / torch.get_num_threads()
-        return tokens_a_thread * size >= 250_000 and compiles_cpp()
-    return device.has_kernels and updates * max(1.0, size) >= 100
+    if device.kind == "cpu":
+        tokens_a_thread = recipe.max_steps * recipe.tokens_an_update / device.world_size / torch.get_num_threads()
+        return device.any(tokens_a_thread * size >= 250_000)
+    return has_triton(device, options) and recipe.max_steps * max(1.0, size) >= 100
 
 
-def make_optimizer(model: GPT, device: Device, options: Options, compiled: bool) -> AdamW:
-    if not device.is_tuned or device.sharded:
-        return AdamW(model, device, options)
-    optimizer = FlatAdamW(model, device, options, use_kernel=compiled and device.has_kernels)
-    for module in model.modules():
-        if isinstance(module, nn.Linear) and module.weight.requires_grad:
-            module.forward = partial(layers.linear, module)  # type: ignore[method-assign]
-        elif isinstance(module, nn.Embedding) and module.weight.requires_grad:
-            module.forward = partial(layers.embedding, module)  # type: ignore[method-assign]
-    return optimizer
-
-
-def packed_attention(device: Device) -> Callable[[Batch, Tensor], Attend]:
-    """The quickest that needs no Triton."""
-    return tiled_attention if device.is_bfloat16_cpu else partial(blockwise_attention, 32 if device.is_host else 1024)
-
-
-def make_pass(model: GPT, device: Device, compiled: bool = False) -> Pass:
-    if not device.is_tuned:
-        return Pass(model, device)
-    if compiled:
-        (fuse_elementwise if device.has_kernels else compile_elementwise)(model, device.dtype)
-    if not device.has_kernels:
-        to_gradient = partial(softmax_gradient, 2**20 if device.is_host else 2**26)  # what a CPU's cache holds
-        return Pass(model, device, packed_attention(device), partial(chunked_head, to_gradient))
-    from fast.kernels import attention, cross_entropy
-
-    head = partial(chunked_head, cross_entropy.softmax_gradient)
-    if model.config.head_size not in attention.HEAD_SIZES:
-        return Pass(model, device, packed_attention(device), head)
-    # A graph cannot hold FSDP's collectives, nor the random state that checkpointing saves.
-    replay = compiled and device.has_graphs and device.packed and not (device.sharded or model.gradient_checkpointing)
-    return (ReplayedPass if replay else Pass)(model, device, attention.tree_attention, head, attention.BLOCK)
-
-
-def fuse_elementwise(model: GPT, dtype: torch.dtype) -> None:
-    """Our kernels compile in a fraction of the time that torch.compile takes."""
-    from fast.kernels import activation, norm, rotate
-
-    for module in model.modules():
-        if isinstance(module, Activation):
-            module.forward = partial(activation.activate, module.kind)  # type: ignore[method-assign]
-        elif isinstance(module, Rotate):
-            module.forward = rotate.rotate  # type: ignore[method-assign]
-        elif isinstance(module, Norm) and len(module.weight) == model.config.n_embd:  # not the narrow ones of q and k
-            module.forward = partial(norm.add_and_norm, module, dtype)  # type: ignore[method-assign]
+def reuse_freed_memory() -> None:
+    """glibc gives big buffers back to the kernel, and each update would then pay for their page faults again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)

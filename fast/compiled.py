@@ -1,49 +1,63 @@
-"""torch.compile on the norms, activations and rotations, for where our Triton kernels cannot run."""
+"""torch.compile on the norms, activations and rotations, for where our Triton kernels cannot run.
+
+Only training uses it: the shapes of validation and generation would each compile again, and never repay it.
+"""
 
 import math
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from model import GPT, Activation, Norm, Rotate
+from model import Activation, Norm, Rotate
 
 
-def compiles_cpp() -> bool:
-    """Only a trial shows that the C++ compiler, its version, OpenMP and Python's headers all serve."""
-    try:
-        torch.compile(lambda x: x + 1)(torch.zeros(64))
-    except Exception:  # even importing the compiler can fail, as on a read-only disk
-        return False
-    return True
+@cache
+def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return torch.compile(function, dynamic=True)
 
 
-def gelu_by_sigmoid(x: Tensor) -> Tensor:
-    """(1 + tanh(u)) / 2 is sigmoid(2u), which a CPU computes in half the time."""
-    wide = x.float()
+def run(module: nn.Module, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """On (B, T, ...) flattened to one sequence, so that a single compiled form serves both layouts."""
+    B, T = inputs[0].shape[:2]
+    if not module.training or B * T == 1:
+        return function(module, *inputs)
+    return compiled(function)(module, *(x.flatten(0, 1)[None] for x in inputs))[0].unflatten(0, (B, T))
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
+def norm_and_cast(norm: Norm, x: Tensor) -> Tensor:
+    return Norm.forward(norm, x).to(compute_dtype(x))
+
+
+def activate(activation: Activation, x: Tensor) -> Tensor:
+    if activation.kind != "gelu_tanh":
+        return Activation.forward(activation, x)
+    wide = x.float()  # (1 + tanh(u)) / 2 is sigmoid(2u), which a CPU computes in half the time
     return (wide * torch.sigmoid(math.sqrt(8 / math.pi) * wide * (1 + 0.044715 * wide * wide))).to(x.dtype)
 
 
-def norm_and_cast(
-    norm: Norm, dtype: torch.dtype, stream: Tensor, branch: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    stream, normal = Norm.forward(norm, stream, branch)
-    return stream, normal.to(dtype)
+class CompiledNorm(Norm):
+    def forward(self, x: Tensor) -> Tensor:
+        return run(self, norm_and_cast, x)
 
 
-def compile_for_training(module: nn.Module, function: Callable[..., Any], *arguments: Any) -> None:
-    """Validation and generation stay plain: their shapes would each compile again, and never repay it."""
-    plain, compiled = module.forward, partial(torch.compile(function, dynamic=True), *arguments)
-    module.forward = lambda *inputs: (compiled if module.training else plain)(*inputs)  # type: ignore[method-assign]
+class CompiledActivation(Activation):
+    def forward(self, x: Tensor) -> Tensor:
+        return run(self, activate, x) if self.training else super().forward(x)
 
 
-def compile_elementwise(model: GPT, dtype: torch.dtype) -> None:
-    for module in model.modules():
-        if isinstance(module, Norm):
-            compile_for_training(module, norm_and_cast, module, dtype)
-        elif isinstance(module, Activation) and module.kind == "gelu_tanh":
-            compile_for_training(module, gelu_by_sigmoid)
-        elif isinstance(module, Activation | Rotate):
-            compile_for_training(module, module.forward)
+class CompiledRotate(Rotate):
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return run(self, Rotate.forward, x, cos, sin)
+
+
+CLASSES: dict[type[nn.Module], type[nn.Module]] = {
+    Norm: CompiledNorm,
+    Activation: CompiledActivation,
+    Rotate: CompiledRotate,
+}

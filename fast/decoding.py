@@ -1,42 +1,62 @@
 """A decoding step as a CUDA graph, since a GPU's time goes on launching its small kernels."""
 
-from collections.abc import Callable
-from functools import cache
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from fast.check import are_close, first_line
 from fast.graphs import record
-
-latest: list[torch.cuda.CUDAGraph] = []  # each graph takes over the memory pool of the one before
-
-
-@cache
-def capture_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()  # only one, since cuBLAS keeps a workspace for each
+from inference.decoder import Decoder
+from util import say
 
 
-def replayed(step: Callable[[Tensor], Tensor], rows: int, where: torch.device) -> Callable[[Tensor], Tensor]:
-    """`step` as a CUDA graph: from tokens and positions (2, B) to logits (B, vocabulary), for any B up to `rows`.
+class DecodingGraphs:
+    """What the decoders of one model share."""
 
-    A graph's shapes are fixed, so the spare rows run too, on token 0 at position 0. Each call overwrites the last
-    one's logits."""
-    inputs = torch.zeros(2, rows, dtype=torch.int64, device=where)
+    def __init__(self) -> None:
+        self.stream = torch.cuda.Stream()  # only one, since cuBLAS keeps a workspace for each
+        self.first: torch.cuda.CUDAGraph | None = None  # it is kept, and later graphs use its memory pool
+        self.enabled = True
 
-    @cache
-    def captured() -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        capture_stream().wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(capture_stream()):
-            step(inputs)  # a first call sets things up, which a capture cannot hold. Repeating a step is harmless.
-            capture_stream().synchronize()
-            graph, logits = record(lambda: step(inputs), latest[0] if latest else None)
-        latest[:] = [graph]
-        return graph, logits
+    def decoder(self, *arguments: Any, **settings: Any) -> "GraphedDecoder":
+        return GraphedDecoder(self, *arguments, **settings)
 
-    def replay(given: Tensor) -> Tensor:
-        inputs.copy_(torch.nn.functional.pad(given, (0, rows - given.size(1))))
-        graph, logits = captured()
-        graph.replay()
-        return logits[: given.size(1)]
 
-    return replay
+class GraphedDecoder(Decoder):
+    """A graph's shapes are fixed, so the spare rows run too, on token 0 at position 0, and every slot is read."""
+
+    def __init__(self, shared: DecodingGraphs, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.shared, self.inputs = shared, torch.zeros(2, self.rows, dtype=torch.int64, device=self.device.where)
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def next_logits(self, inputs: Tensor, length: int) -> Tensor:
+        self.inputs.copy_(F.pad(inputs, (0, self.rows - inputs.size(1))))
+        if self.shared.enabled and not self.graph:
+            try:
+                self.capture()
+            except Exception as error:
+                say(f"Decoding without CUDA graphs ({first_line(error)}).")
+                self.shared.enabled, self.graph = False, None
+        if not self.graph:
+            return super().next_logits(inputs, length)
+        self.graph.replay()
+        return self.logits[: inputs.size(1)]  # the next step overwrites them
+
+    def capture(self) -> None:
+        """A step stores the same keys however often it is repeated."""
+
+        def step() -> Tensor:
+            return Decoder.next_logits(self, self.inputs, self.length)
+
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self.shared.stream):
+            expected = step()  # a first call sets things up, which a capture cannot hold
+            self.graph, self.logits = record(step, self.shared.first)
+        if not self.shared.first:
+            self.graph.replay()
+            if not are_close([self.logits], [expected], self.device.dtype):
+                raise ValueError("a replay's results are wrong")
+            self.shared.first = self.graph

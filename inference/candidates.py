@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from corpus.rows import open_text
-from device import Device
-from inference.decoder import Decoder
+from inference.engine import Engine
 from inference.generate import NOT_FINITE
-from model import GPT
+from loss import NotFinite
 from pretrained.template import Template, user_message
 from util import UserError
 
@@ -70,18 +69,18 @@ class Beam(NamedTuple):
     token: int = 0
 
 
-def rank(model: GPT, device: Device, prompts: list[list[int]], trie: Trie, context: int) -> list[list[str]]:
+def rank(engine: Engine, prompts: list[list[int]], trie: Trie, context: int) -> list[list[str]]:
     """The likeliest candidates after each prompt, best first. One that would pass the context's end is left out."""
-    decoder = Decoder(model, device, len(prompts) * trie.beams, min(max(map(len, prompts)) + trie.depth, context))
+    length = min(max(map(len, prompts)) + trie.depth, context)
+    decoder = engine.decoder(engine.model, engine.device, len(prompts) * trie.beams, length)
     found: list[list[tuple[float, str]]] = [[] for _ in prompts]
     beams, logits = [Beam(0.0, prompt, trie.root) for prompt in range(len(prompts))], decoder.start(prompts)
     while True:
         moves = [(row, token) for row, beam in enumerate(beams) for token in beam.node.children]
         gains = logits.float().log_softmax(1)[tuple(decoder.send(np.array(moves)).T)]
-        if device.sharded:  # ranks that rounded differently would stop at different times, and hang
-            device.copy_from_main([gains])
+        engine.agree_on(gains)
         if gains.isnan().any():
-            raise UserError(NOT_FINITE)
+            raise NotFinite(NOT_FINITE)
         grown: list[list[Beam]] = [[] for _ in prompts]
         for (row, token), gain in zip(moves, gains.tolist(), strict=True):
             old = beams[row]

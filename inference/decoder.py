@@ -1,43 +1,34 @@
 """Runs the model one token at a time over a batch of sequences, on a static KV cache."""
 
-from collections.abc import Callable
-from functools import partial
-
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from data import Batch, Example, Layout
 from device import Device
-from fast import packed_attention
-from fast.decoding import replayed
-from fast.pooled_cache import PooledCache
-from model import GPT, Attend, KVCache
+from inference.kv_cache import KVCache
+from loss import MaskedAttention
+from model import GPT, Attend, Layer
 from util import NO_LABEL, round_up
 
 PROMPT_TOKENS = 4096  # the most in one forward pass; one prompt always fits
 
 
-@torch.no_grad()
-def next_logits(model: GPT, device: Device, attention: Callable[[Tensor], Attend], inputs: Tensor) -> Tensor:
-    tokens, positions = inputs[:, :, None]  # (B, 1) each
-    with device.autocast():
-        return model.lm_head(model.features(tokens, positions, attention(positions))[:, 0])
-
-
 class Decoder:
     """Has room for `rows` sequences of `length` tokens. Those still being written are always the first rows."""
 
-    def __init__(self, model: GPT, device: Device, rows: int, length: int) -> None:
-        self.model, self.device = model, device
-        length = round_up(length, 16)
-        sizes = (model.config, rows, length)
-        self.cache = PooledCache(*sizes) if device.is_host else KVCache(*sizes, device.where, device.dtype)
+    def __init__(
+        self,
+        model: GPT,
+        device: Device,
+        rows: int,
+        length: int,
+        cache: type[KVCache] = KVCache,
+        attention: nn.Module | None = None,
+    ) -> None:
+        self.model, self.device, self.rows, self.length = model, device, rows, round_up(length, 16)
+        self.cache, self.attention = cache(model.config, device, rows, self.length), attention or MaskedAttention()
         self.lengths: list[int] = []
-        self.replay: Callable[[Tensor], Tensor] | None = None
-        if device.has_graphs and not device.sharded:  # a graph cannot hold FSDP's collectives
-            every_slot = partial(self.cache.attention, length=length)
-            self.replay = replayed(partial(next_logits, model, device, every_slot), rows, device.where)
 
     @torch.no_grad()
     def start(self, prompts: list[list[int]]) -> Tensor:
@@ -47,12 +38,12 @@ class Decoder:
         examples = [Example(np.array(ids), np.array([NO_LABEL] * len(ids[1:]) + [n])) for n, ids in enumerate(prompts)]
         batches = Layout(packed=True, budget=PROMPT_TOKENS).micro_batches(examples)
         with self.device.autocast():
-            features = [
-                self.model.features(self.send(b.tokens), self.send(b.positions), self.storing(b), self.send(b.rows))
+            hidden = [
+                self.model.hidden(self.send(b.tokens), self.send(b.positions), self.storing(b))[0, self.send(b.rows)]
                 for b in batches
             ]
             order = np.concatenate([batch.targets for batch in batches]).argsort()
-            return self.model.lm_head(torch.cat(features)[self.send(order)])
+            return self.model.lm_head(torch.cat(hidden)[self.send(order)])
 
     def storing(self, batch: Batch) -> Attend:
         """The packed batch's attention, which also stores each prompt's keys and values."""
@@ -60,10 +51,10 @@ class Decoder:
         rows = np.concatenate(batch.paths)
         owners = batch.targets.repeat([len(path) for path in batch.paths])
         store = self.cache.storing(*self.send(np.stack([rows, owners, batch.positions[0, rows]])))
-        packed = packed_attention(self.device)(batch, self.send(batch.end))
+        packed = self.attention(self.send(batch.positions[0]), self.send(batch.end))
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
-            store(k, v, layer)
+        def attend(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
+            store(k, v, layer.number)
             return packed(q, k, v, layer)
 
         return attend
@@ -72,10 +63,14 @@ class Decoder:
         """Adds a token to each sequence, and gives the logits after it."""
         inputs = torch.tensor([tokens, self.lengths])
         self.lengths = [length + 1 for length in self.lengths]
-        if self.replay:
-            return self.replay(inputs)
-        attention = partial(self.cache.attention, length=max(self.lengths))
-        return next_logits(self.model, self.device, attention, self.device.send(inputs))
+        return self.next_logits(self.device.send(inputs), max(self.lengths))
+
+    @torch.no_grad()
+    def next_logits(self, inputs: Tensor, length: int) -> Tensor:
+        tokens, positions = inputs[:, :, None]  # (B, 1) each
+        with self.device.autocast():
+            hidden = self.model.hidden(tokens, positions, self.cache.attention(positions, length))
+            return self.model.lm_head(hidden[:, 0])
 
     def keep(self, rows: list[int]) -> None:
         """Row i goes on from what row rows[i] holds now."""

@@ -7,19 +7,16 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from config import Options
-from device import Device
-from inference.decoder import Decoder
-from loss import Abandoned
-from model import GPT
-from pretrained.template import Template
+from config import SamplingOptions
+from inference.engine import Engine
+from loss import Abandoned, NotFinite
 from util import UserError
 
 NOT_FINITE = "the model's output is not finite: its weights are damaged, or it overflows and needs --dtype float32"
 
 
-def context_of(model: GPT, options: Options) -> int:
-    return options.context_length or model.config.block_size
+def context_of(engine: Engine, options: SamplingOptions) -> int:
+    return options.context_length or engine.model.config.block_size
 
 
 def check_prompts(prompts: list[list[int]], context: int) -> None:
@@ -32,7 +29,7 @@ def check_prompts(prompts: list[list[int]], context: int) -> None:
             )
 
 
-def choose_tokens(logits: Tensor, seen: list[list[int]], draws: list[float], options: Options) -> Tensor:
+def choose_tokens(logits: Tensor, seen: list[list[int]], draws: list[float], options: SamplingOptions) -> Tensor:
     """The next token of each row, given its tokens so far and a draw from (0, 1]."""
     if (penalty := options.repetition_penalty) != 1:
         width = max(map(len, seen))
@@ -44,37 +41,34 @@ def choose_tokens(logits: Tensor, seen: list[list[int]], draws: list[float], opt
     order = None
     if options.top_k or options.top_p < 1:
         logits, order = logits.topk(min(options.top_k or logits.size(1), logits.size(1)))
-    chances = (logits / max(options.temperature, 1e-6)).softmax(1)
+    probs = (logits / max(options.temperature, 1e-6)).softmax(1)
     if options.top_p < 1:
-        chances = chances * (chances.cumsum(1) - chances < options.top_p)
-    totals = chances.cumsum(1)
+        probs = probs * (probs.cumsum(1) - probs < options.top_p)
+    totals = probs.cumsum(1)
     picks = (totals < torch.tensor(draws).to(logits.device)[:, None] * totals[:, -1:]).sum(1)
     return picks if order is None else order.gather(1, picks[:, None])[:, 0]
 
 
-def stream(
-    model: GPT, template: Template, device: Device, prompts: dict[int, list[int]], options: Options
-) -> Iterator[tuple[int, int]]:
+def stream(engine: Engine, prompts: dict[int, list[int]], options: SamplingOptions) -> Iterator[tuple[int, int]]:
     """Answers one batch of numbered prompts, as (number, token) pairs. A stop token ends an answer and is left out."""
-    context = context_of(model, options)
+    template, device, context = engine.template, engine.device, context_of(engine, options)
     check_prompts(list(prompts.values()), context)
     written = {number: list(prompt) for number, prompt in prompts.items()}
     limits = {number: min(len(prompt) + options.max_new_tokens, context) for number, prompt in prompts.items()}
     # Each prompt has draws of its own, so its answer depends on no other, and training's random state is untouched.
     randoms = {number: np.random.default_rng([options.seed, number]) for number in prompts}
     live = list(prompts)  # the number in each row
-    decoder = Decoder(model, device, len(prompts), max(limits.values()))
+    decoder = engine.decoder(engine.model, device, len(prompts), max(limits.values()))
     logits = decoder.start(list(prompts.values()))
     while True:
         logits = logits[:, : template.tokenizer.vocab_size].float()  # the rows beyond are padding
         chosen = choose_tokens(logits, [written[n] for n in live], [1 - randoms[n].random() for n in live], options)
         chosen = torch.where(logits.amax(1).isfinite(), chosen, -1)
-        if device.sharded:  # ranks that rounded differently would stop at different times, and hang
-            device.copy_from_main([chosen])
+        engine.agree_on(chosen)
         going = []
         for row, (number, token) in enumerate(zip(live, chosen.tolist(), strict=True)):
             if token < 0:
-                raise UserError(NOT_FINITE)
+                raise NotFinite(NOT_FINITE)
             if token not in template.stop_ids:
                 written[number].append(token)
                 yield number, token
@@ -89,26 +83,25 @@ def stream(
 
 
 def answer_batch(
-    model: GPT,
-    template: Template,
-    device: Device,
+    engine: Engine,
     prompts: dict[int, list[int]],
-    options: Options,
+    options: SamplingOptions,
     stop: Callable[[], bool] = lambda: False,
 ) -> dict[int, str]:
     answers: dict[int, list[int]] = {number: [] for number in prompts}
-    for number, token in stream(model, template, device, prompts, options):
+    for number, token in stream(engine, prompts, options):
         if stop():
             raise Abandoned
         answers[number].append(token)
-    return {number: template.tokenizer.decode(tokens) for number, tokens in answers.items()}
+    return {number: engine.template.tokenizer.decode(tokens) for number, tokens in answers.items()}
 
 
-def rows_that_fit(model: GPT, device: Device, length: int, options: Options) -> int:
+def rows_that_fit(engine: Engine, length: int, options: SamplingOptions) -> int:
     """The batch size, less if its caches would take over a third of the free memory: beam search may copy them."""
-    config = model.config
-    slot = 2 * config.n_layer * config.n_kv_head * config.head_size * (4 if device.is_host else device.dtype.itemsize)
-    row = slot * min(length, context_of(model, options)) + 16 * config.vocab_size
+    config, device = engine.model.config, engine.device
+    itemsize = 4 if device.kind == "cpu" else device.dtype.itemsize  # a CPU's quickest cache is float32
+    slot = 2 * config.n_layer * config.n_kv_head * config.head_size * itemsize
+    row = slot * min(length, context_of(engine, options)) + 16 * config.vocab_size
     return max(1, min(options.batch_size or 64, device.free_memory() // 3 // row))
 
 
@@ -118,13 +111,13 @@ def in_batches(prompts: list[list[int]], size: int) -> list[dict[int, list[int]]
     return [dict(numbered[start : start + size]) for start in range(0, len(numbered), size)]
 
 
-def generate(model: GPT, template: Template, device: Device, prompts: list[list[int]], options: Options) -> list[str]:
-    """The answers, in the prompts' order. Under FSDP every rank must ask for the same ones together."""
-    check_prompts(prompts, context_of(model, options))
+def generate(engine: Engine, prompts: list[list[int]], options: SamplingOptions) -> list[str]:
+    """The answers, in the prompts' order. If the model is split, every rank must ask for the same ones together."""
+    check_prompts(prompts, context_of(engine, options))
     length = max(map(len, prompts), default=0) + options.max_new_tokens
-    size = rows_that_fit(model, device, length, options) if len(prompts) > 1 else 1
-    batches = in_batches(prompts, min(device.gather(size)) if device.sharded else size)
+    size = rows_that_fit(engine, length, options) if len(prompts) > 1 else 1
+    batches = in_batches(prompts, min(engine.device.gather(size)) if engine.device.splits_model else size)
     answers: dict[int, str] = {}
-    for batch in tqdm(batches, "answering", leave=False, disable=len(batches) < 2 or device.rank > 0 or None):
-        answers |= answer_batch(model, template, device, batch, options)
+    for batch in tqdm(batches, "answering", leave=False, disable=len(batches) < 2 or engine.device.rank > 0 or None):
+        answers |= answer_batch(engine, batch, options)
     return [answers[number] for number in range(len(prompts))]

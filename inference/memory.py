@@ -1,34 +1,52 @@
 """Finds the micro-batch size from the device's memory."""
 
-from config import Options
+import torch
+
+from config import DeviceOptions
 from data import Layout
-from device import Device
+from device import DataParallel, Device, local
+from loss import CrossEntropy, Loss
 from model import GPTConfig
 
 
-def bytes_per_token(config: GPTConfig, device: Device, checkpointing: bool) -> int:
-    """A generous count of what the plain forward pass keeps for the backward pass."""
-    size = device.dtype.itemsize
-    attention = 8 * config.n_head * config.head_size * size  # with the copies that unsharing and rotating make
-    block = config.n_embd * (16 + 4 * size) + attention + 4 * config.n_hidden * size
-    blocks = 2 * block + config.n_layer * config.n_embd * 8 if checkpointing else (config.n_layer + 1) * block
-    logits = config.vocab_size * (size if device.is_tuned else size + 12)  # the plain head also holds them in float32
-    return blocks + logits
+def is_packed(layout: str, device: Device) -> bool:
+    return layout == "packed" or (layout == "auto" and device.kind != "qaic")
 
 
-def micro_batch_tokens(config: GPTConfig, device: Device, options: Options, earlier: int | None = None) -> int:
-    """The least over all ranks. A resumed run keeps its `earlier` size while that fits, and so rounds alike."""
-    if options.micro_batch_tokens:
-        return options.micro_batch_tokens
-    scratch = 8 * config.vocab_size * config.n_embd  # the head's gradient, on its way to the sum
-    fits = (device.free_memory() - scratch) // bytes_per_token(config, device, options.gradient_checkpointing)
-    fits = min(device.gather(fits))
-    if earlier and earlier <= fits:
-        return earlier
-    fast_enough = 2048 if device.is_host else 8192  # more would cost memory and gain no speed
-    return max(64, min(fast_enough, int(0.8 * fits) // 64 * 64))
+def activation_bytes(config: GPTConfig, dtype: torch.dtype, checkpoint_every: int) -> int:
+    """What the blocks keep of one token for the backward pass, with room for one block's temporaries."""
+    size = dtype.itemsize
+    attention = 6 * config.n_head * config.head_size * size  # with the copies that rotating and grouping make
+    block = config.n_embd * (12 + 2 * size) + attention + 4 * config.n_hidden * size
+    recomputed = len(range(0, config.n_layer, checkpoint_every)) if checkpoint_every else 0
+    return (config.n_layer - recomputed + 2) * block + recomputed * config.n_embd * 4
 
 
-def make_layout(device: Device, budget: int, share_prefixes: bool = True) -> Layout:
-    worth_a_cut = 64 if device.is_host else 4096  # an accelerator pays for each micro-batch in kernel launches
-    return Layout(device.packed, budget, device.rank, device.world_size, share_prefixes, worth_a_cut)
+def tokens_that_fit(criterion: Loss) -> int:
+    model, device = criterion.model, criterion.device
+    trained = [local(parameter) for parameter in model.parameters() if parameter.requires_grad]
+    grads = 4 * sum(parameter.numel() for parameter in trained if parameter.grad is None)
+    # The plain loss also holds the logits in float32, with their softmax and its gradient.
+    logits = model.config.vocab_size * (device.dtype.itemsize + 12 * (type(criterion.cross_entropy) is CrossEntropy))
+    token = activation_bytes(model.config, device.dtype, model.checkpoint_every) + logits
+    return min(device.gather((device.free_memory() - grads) // token))
+
+
+def make_layout(
+    criterion: Loss,
+    parallel: DataParallel,
+    options: DeviceOptions,
+    earlier_budget: int | None = None,
+    share_prefixes: bool = True,
+) -> Layout:
+    """A resumed run keeps its earlier micro-batch size while that fits, and so rounds alike."""
+    on_cpu = criterion.device.kind == "cpu"
+    if not (budget := options.micro_batch_tokens):
+        fits = tokens_that_fit(criterion)
+        fast_enough = 2048 if on_cpu else 8192  # more would cost memory and gain no speed
+        budget = max(64, min(fast_enough, int(0.9 * fits) // 64 * 64))
+        if earlier_budget and earlier_budget <= fits:
+            budget = earlier_budget
+    worth_a_cut = 64 if on_cpu else 4096  # an accelerator pays for each micro-batch in kernel launches
+    packed = is_packed(options.layout, criterion.device)
+    return Layout(packed, budget, parallel.rank, parallel.ranks, share_prefixes, worth_a_cut)

@@ -7,13 +7,11 @@ from collections.abc import Callable
 from decimal import Decimal
 from statistics import fmean, stdev
 
-from config import METRICS, Options
+from config import METRICS, ScoringOptions
 from corpus.split import Question
-from device import Device
 from inference.candidates import read_candidates
+from inference.engine import Engine
 from inference.predict import Prediction, predict
-from model import GPT
-from pretrained.template import Template
 from util import UserError, say
 
 HITS = [name for name in METRICS if name.startswith("hits@")]
@@ -73,13 +71,13 @@ def final_number(answer: str, gold: str) -> float:
 COMPARISONS = {"exact_match": exact_match, "f1": f1, "final_number": final_number}
 
 
-def answer_metrics(options: Options) -> list[str]:
+def answer_metrics(options: ScoringOptions) -> list[str]:
     """Those that need the model's answers. A list of candidates gives all the hits, unless some are named."""
     names = [name for name in options.metrics if name in COMPARISONS or name in HITS]
     return names + HITS if options.candidates and not set(names) & set(HITS) else names
 
 
-def check_options(options: Options) -> None:
+def check_options(options: ScoringOptions) -> None:
     if options.candidates:
         read_candidates(options.candidates)
     elif hits := [name for name in options.metrics if name in HITS]:
@@ -90,7 +88,7 @@ def right_choices(question: Question, cites: bool) -> set[str]:
     return set(question.sources) if cites else {after_reasoning(answer).strip() for answer in question.answers}
 
 
-def check_questions(questions: list[Question], options: Options) -> None:
+def check_questions(questions: list[Question], options: ScoringOptions) -> None:
     """Refuses a metric that could only be zero."""
     if not all(question.answers for question in questions):
         raise UserError("documents have no answers to compare with; score them with --metrics loss,perplexity alone")
@@ -138,14 +136,8 @@ def summarise(rows: list[dict[str, float]]) -> dict[str, float]:
 
 
 def score_answers(
-    model: GPT,
-    template: Template,
-    device: Device,
-    questions: list[Question],
-    options: Options,
-    stop: Callable[[], bool] = lambda: False,
+    engine: Engine, questions: list[Question], options: ScoringOptions, stop: Callable[[], bool] = lambda: False
 ) -> dict[str, float]:
     """For validation. Every rank calls it, and gets the same figures."""
-    names = answer_metrics(options)
-    figures = summarise(mark(questions, predict(model, template, device, questions, options, stop), names))
+    figures = summarise(mark(questions, predict(engine, questions, options, stop), answer_metrics(options)))
     return {name: figure for name, figure in figures.items() if not name.endswith("_stderr")}

@@ -7,14 +7,12 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from config import Options
+from config import ScoringOptions
 from corpus.split import Question
-from device import Device
 from inference.candidates import answer_trie, rank, read_candidates, source_trie
+from inference.engine import Engine
 from inference.generate import answer_batch, context_of, in_batches, rows_that_fit
 from loss import Abandoned
-from model import GPT
-from pretrained.template import Template
 
 
 class Prediction(NamedTuple):
@@ -23,15 +21,14 @@ class Prediction(NamedTuple):
 
 
 def predict(
-    model: GPT,
-    template: Template,
-    device: Device,
+    engine: Engine,
     questions: list[Question],
-    options: Options,
+    options: ScoringOptions,
     stop: Callable[[], bool] = lambda: False,
 ) -> list[Prediction]:
     """Every rank calls this and gets them all. The batches are those of one process, and so round alike."""
-    options, context = replace(options, temperature=0.0, repetition_penalty=1.0), context_of(model, options)
+    template, device = engine.template, engine.device
+    options, context = replace(options, temperature=0.0, repetition_penalty=1.0), context_of(engine, options)
     cites, trie, merged = any(question.sources for question in questions), None, 0
     if options.candidates and cites:
         trie, merged = source_trie(template, read_candidates(options.candidates))
@@ -40,10 +37,10 @@ def predict(
         trie = answer_trie(template, read_candidates(options.candidates), commonest)
     prompts = [question.prompt_ids for question in questions]
     length = max(map(len, prompts)) + options.max_new_tokens + (trie.depth if trie else 0)
-    size = min(device.gather(rows_that_fit(model, device, length, options)))
+    size = min(device.gather(rows_that_fit(engine, length, options)))
 
-    def check_stop() -> bool:  # under FSDP the ranks can only leave a batch together
-        return device.any(stop()) if device.sharded else stop()
+    def check_stop() -> bool:  # the ranks of a split model can only leave a batch together
+        return device.any(stop()) if device.splits_model else stop()
 
     def rankings(starts: dict[int, list[int]]) -> dict[int, list[str]]:
         assert trie
@@ -52,7 +49,7 @@ def predict(
         for part in in_batches(list(starts.values()), max(1, size // trie.beams)):
             if check_stop():
                 raise Abandoned
-            ranked |= zip([numbers[n] for n in part], rank(model, device, [*part.values()], trie, context), strict=True)
+            ranked |= zip([numbers[n] for n in part], rank(engine, [*part.values()], trie, context), strict=True)
         return ranked
 
     def before_source(prompt: list[int], answer: str) -> list[int]:
@@ -64,7 +61,7 @@ def predict(
     def predict_batch(batch: dict[int, list[int]]) -> dict[int, Prediction]:
         if trie and not cites:
             return {n: Prediction("".join(ranking[:1]), ranking) for n, ranking in rankings(batch).items()}
-        answers = answer_batch(model, template, device, batch, options, check_stop)
+        answers = answer_batch(engine, batch, options, check_stop)
         if cites:
             answers = {n: answer.partition("<url>")[0] for n, answer in answers.items()}
         ranked = rankings({n: before_source(batch[n], answers[n]) for n in batch}) if trie else {}
@@ -72,7 +69,7 @@ def predict(
 
     batches = in_batches(prompts, size)
     done: dict[int, Prediction] = {}
-    mine, ranks = (0, 1) if device.sharded else (device.rank, device.world_size)  # FSDP's ranks all run every batch
+    mine, ranks = (0, 1) if device.splits_model else (device.rank, device.world_size)  # or all run every batch
     for start in tqdm(range(0, len(batches), ranks), "answering", leave=False, disable=device.rank > 0 or None):
         try:
             done |= predict_batch(batches[start + mine]) if start + mine < len(batches) else {}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from config import Options
+from config import DataOptions
 from corpus.examples import Example, rows_in, to_example
 from corpus.labels import Labelled, Labeller, last_user_text
 from corpus.open import read_meta
@@ -17,7 +17,7 @@ from corpus.write import make_chunk
 from util import UserError, say
 
 
-def all_examples(dataset: str, options: Options) -> list[Example]:
+def all_examples(dataset: str, options: DataOptions) -> list[Example]:
     """The training and validation rows alike. A prepared folder holds only tokens, so its source is read again."""
     if is_prepared(dataset):
         meta = read_meta(Path(dataset))
@@ -30,7 +30,9 @@ def all_examples(dataset: str, options: Options) -> list[Example]:
     return [to_example(place, row, columns) for place, row in rows_in(files, columns)]
 
 
-def draw_shots(split: PreparedSplit, labeller: Labeller, options: Options) -> tuple[list[Example], list[Example]]:
+def draw_shots(
+    split: PreparedSplit, labeller: Labeller, options: DataOptions, count: int
+) -> tuple[list[Example], list[Example]]:
     """The shots, and the rows of the split that are left to score. No shot has the prompt of a scored row."""
     wanted = Counter(tuple(split[index][0].tolist()) for index in range(len(split)))
     scored, usable = [], {}
@@ -41,11 +43,11 @@ def draw_shots(split: PreparedSplit, labeller: Labeller, options: Options) -> tu
             wanted.subtract(rows)
         if rows and example.answers:
             usable[last_user_text(example.messages)] = example
-    if len(usable) <= options.shots:
+    if len(usable) <= count:
         raise UserError(f"{len(usable)} rows have answers, too few for the shots and a row to score; lower --shots")
     asked = {last_user_text(example.messages) for example in scored}
     prompts = random.Random(options.seed).sample(list(usable), len(usable))
-    chosen = sorted(prompts, key=lambda prompt: prompt in asked)[: options.shots]  # first those that cost no row
+    chosen = sorted(prompts, key=lambda prompt: prompt in asked)[:count]  # first those that cost no row
     left = [example for example in scored if last_user_text(example.messages) not in chosen]
     if len(left) < len(scored):
         say(f"{len(scored) - len(left)} rows serve as shots, and are not scored")

@@ -1,73 +1,69 @@
-"""`--init` -> a model on the device, one tensor at a time, with no random start and no second copy."""
+"""Weights -> a model on the device, one tensor at a time, with no random start and no second copy."""
 
 from dataclasses import replace
 
 import torch
 from torch import nn
 
-from config import Options
-from device import Device, reuse_freed_memory
-from fast.onednn_weights import lay_out_weights
-from model import GPT, needs_centring
-from pretrained import lora
-from pretrained.hub import newest_run
-from pretrained.open import open_pretrained
-from pretrained.read import (
-    Weights,
-    merged,
-    with_centred_head,
-)
-from pretrained.template import Template, load_template
+from config import ModelOptions
+from device import DataParallel
+from loss import CentredHead
+from model import GPT
+from pretrained.lora import TrainedRows, adapt
+from pretrained.read import Weights
 from util import UserError
 
 
-def build_model(weights: Weights, device: Device, options: Options, train: bool) -> GPT:
+def build_model(
+    weights: Weights, parallel: DataParallel, options: ModelOptions, train: bool, centre: bool = True
+) -> GPT:
     """Trained weights are float32. Frozen matrices, under LoRA or for inference, are held in the compute dtype."""
+    device, config = parallel.device, weights.config
+    if train:
+        config = replace(config, dropout=options.dropout, attention_dropout=options.attention_dropout)
     with torch.device("meta"):
-        model = GPT(replace(weights.config, dropout=options.dropout if train else 0.0))
+        model = GPT(config)
+        # Only models with learned positions, GPT-2's kind, are known to have logits far from zero.
+        centre = centre and device.dtype == torch.bfloat16 and model.transformer.wpe is not None
+        if centre:
+            model.lm_head = CentredHead(config.n_embd, config.vocab_size, bias=False)
     frozen = not train or weights.adapter is not None
-    has_trained_rows = weights.adapter is not None and weights.adapter.token_ids
-    level_matters = has_trained_rows or options.repetition_penalty != 1
-    if frozen and needs_centring(weights.config, device.dtype) and not level_matters:
-        weights = with_centred_head(weights)
+    head = "transformer.wte" if config.tied_head else "lm_head"
 
     def load(layer: str) -> None:
         module = model.get_submodule(layer)
+        is_lowered = frozen and isinstance(module, nn.Linear | nn.Embedding) and not (centre and layer == head)
+        dtype = device.dtype if is_lowered else torch.float32
         for kind, empty in list(module.named_parameters(recurse=False)):
             stored = weights.read(f"{layer}.{kind}")
             if stored.shape != empty.shape:
                 raise UserError(f"{weights.source}: {layer}.{kind} is {[*stored.shape]}, not {[*empty.shape]}")
-            dtype = device.dtype if frozen and isinstance(module, nn.Linear | nn.Embedding) else torch.float32
             tensor = torch.empty(empty.shape, dtype=dtype, device=device.where)
-            tensor.copy_(stored if device.is_tuned else stored.to(dtype).contiguous())  # qaic cannot take bfloat16
+            tensor.copy_(stored if device.is_mainstream else stored.to(dtype).contiguous())  # qaic takes no bfloat16
             setattr(module, kind, nn.Parameter(tensor, requires_grad=not frozen))
         if weights.adapter:
-            lora.adapt(model, layer, weights.adapter)
+            adapt(model, layer, weights.adapter)
 
     layers = [name for name, module in model.named_modules() if list(module.parameters(recurse=False))]
     for index, block in enumerate(model.transformer.h):
         for layer in layers:
             if layer.startswith(f"transformer.h.{index}."):
                 load(layer)
-        if device.sharded:  # before the next block is loaded, so that no rank holds the whole model
-            device.shard(block)
+        parallel.place(block)  # before the next is loaded, so that no rank holds all of a model that is split
     for layer in layers:
-        if ".h." not in layer and not (layer == "lm_head" and weights.config.tied_head):
+        if ".h." not in layer and not (layer == "lm_head" and config.tied_head):
             load(layer)
-    if weights.config.tied_head:  # tied here, on the device: moving a tied model can untie it
-        if isinstance(model.transformer.wte, lora.TrainedRows):
-            model.set_submodule("lm_head", model.transformer.wte)
-        else:
-            model.lm_head.weight = model.transformer.wte.weight
-    if device.sharded:
-        device.shard(model)
-    if device.is_bfloat16_cpu and not train:
-        lay_out_weights(model)
-    if device.is_host and not train:  # a trainer first has to make its optimizer
-        reuse_freed_memory()
+    if config.tied_head:
+        tie_head(model)
+    parallel.place(model)
     return model.train(train)
 
 
-def load_for_inference(init: str | None, options: Options, device: Device) -> tuple[GPT, Template]:
-    weights, tokenizer = open_pretrained(init or newest_run(), options)
-    return build_model(merged(weights), device, options, train=False), load_template(tokenizer, options.template)
+def tie_head(model: GPT) -> None:
+    """On the device, since moving a tied model can untie it."""
+    embedding = model.get_submodule("transformer.wte")
+    if isinstance(embedding, TrainedRows):
+        model.lm_head.weight = embedding.base.weight
+        model.set_submodule("lm_head", TrainedRows(model.lm_head, embedding.ids.tolist(), embedding.rows))
+    else:
+        model.lm_head.weight = model.transformer.wte.weight

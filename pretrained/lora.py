@@ -1,12 +1,13 @@
 """LoRA: a frozen layer plus a trained low-rank update, and trained rows in a frozen embedding."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from device import whole
 from model import GPT
 from pretrained.adapter import ROWS, A, Adapter, B
 from pretrained.architectures import split_rows, their_layers
@@ -35,19 +36,20 @@ class LoRALinear(nn.Module):
 
 
 class TrainedRows(nn.Module):
-    """An embedding or a head that is frozen but for the rows of a few tokens."""
+    """An embedding or a head that is frozen but for the rows of a few tokens. The table is never copied."""
 
-    def __init__(self, table: Tensor, ids: list[int], rows: Tensor) -> None:
+    def __init__(self, base: Any, ids: list[int], rows: nn.Parameter) -> None:
         super().__init__()
-        self.table, self.ids = table, torch.tensor(ids, device=table.device)
-        self.rows = nn.Parameter(rows.to(table.device, copy=True))
+        self.base, self.rows, self.ids = base, rows, torch.tensor(ids, device=rows.device)
 
-    @property
-    def weight(self) -> Tensor:
-        return self.table.index_copy(0, self.ids, self.rows.to(self.table.dtype))
+    def change(self) -> Tensor:
+        return self.rows - self.base.weight[self.ids]
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight) if x.is_floating_point() else F.embedding(x, self.weight)
+        if x.is_floating_point():
+            return self.base(x).index_add_(-1, self.ids, F.linear(x, self.change()))
+        is_trained, which = (x[..., None] == self.ids).float().max(dim=-1)
+        return self.base(x) + F.embedding(which, self.change()) * is_trained[..., None]
 
 
 def adapt(model: GPT, layer: str, adapter: Adapter) -> None:
@@ -55,20 +57,22 @@ def adapt(model: GPT, layer: str, adapter: Adapter) -> None:
     base = model.get_submodule(layer)
     parts = their_layers(model.config, layer)
     if isinstance(base, nn.Linear) and any(part + A in adapter.tensors for part in parts):
-        rows = split_rows(model.config, layer, torch.arange(base.out_features))
-        model.set_submodule(layer, LoRALinear(base, {p: rows[p] for p in parts if p + A in adapter.tensors}, adapter))
+        by_part = split_rows(model.config, layer, torch.arange(base.out_features))
+        adapted = {part: by_part[part] for part in parts if part + A in adapter.tensors}
+        model.set_submodule(layer, LoRALinear(base, adapted, adapter))
     elif isinstance(base, nn.Linear | nn.Embedding) and parts[0] + ROWS in adapter.tensors:
-        model.set_submodule(layer, TrainedRows(base.weight, adapter.token_ids, adapter.tensors[parts[0] + ROWS]))
+        rows = nn.Parameter(adapter.tensors[parts[0] + ROWS].to(base.weight.device, copy=True))
+        model.set_submodule(layer, TrainedRows(base, adapter.token_ids, rows))
 
 
-def trained_adapter(model: GPT, start: Adapter) -> Adapter:
-    """The adapter as it is now. Under FSDP every rank must ask together."""
+def trained_adapter(model: GPT, start: Adapter, read: Callable[[str], Tensor]) -> Adapter:
+    """The adapter as it is now. `read` gives the whole of a trained parameter."""
     tensors: dict[str, Tensor] = {}
     for layer, module in model.named_modules():
         if isinstance(module, LoRALinear):
-            down, up = whole(module.lora_A).split(start.rank), whole(module.lora_B)
+            down, up = read(f"{layer}.lora_A").split(start.rank), read(f"{layer}.lora_B")
             for index, (part, rows) in enumerate(module.rows.items()):
                 tensors |= {part + A: down[index], part + B: up[rows]}
-        elif isinstance(module, TrainedRows):
-            tensors[their_layers(model.config, layer)[0] + ROWS] = whole(module.rows)
+        elif isinstance(module, TrainedRows) and not (layer == "lm_head" and model.config.tied_head):
+            tensors[their_layers(model.config, layer)[0] + ROWS] = read(f"{layer}.rows")
     return replace(start, tensors=tensors)

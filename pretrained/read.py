@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from config import ModelOptions
-from model import GPTConfig, head_centre, initial_weight
+from model import GPTConfig, initial_weight
 from pretrained import architectures, checkpoint_files
 from pretrained.adapter import Adapter, read_adapter
 from pretrained.hub import find_file, full_name, model_folder, split_revision
@@ -232,16 +232,6 @@ def with_rope_scale(weights: Weights, scale: float) -> Weights:
         raise UserError("rope_scale needs plain rotary positions, and this model's are learned or scaled already")
     block_size = round(config.block_size * scale / config.rope_scale)
     return replace(weights, config=replace(config, rope_scale=scale, block_size=block_size))
-
-
-def with_centred_head(weights: Weights) -> Weights:
-    """The same model, for a head that stays frozen. What a tied embedding loses, the positions gain."""
-    head = TABLES[0] if weights.config.tied_head else TABLES[1]
-    centre = head_centre(weights.read(head))
-    shifts = {head: -centre} | ({"transformer.wpe.weight": centre} if weights.config.tied_head else {})
-    return replace(
-        weights, read=lambda name: weights.read(name) + shifts[name] if name in shifts else weights.read(name)
-    )
 
 
 def merged(weights: Weights) -> Weights:

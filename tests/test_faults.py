@@ -1,6 +1,7 @@
 """Bad numbers, faults of the machine, and users' mistakes."""
 
 import http.server
+import json
 import resource
 import shutil
 import subprocess
@@ -14,11 +15,13 @@ from tiny import ROOT, command, launch, logged, make_model, make_rows, options_f
 
 import config
 import loss
-from device import Device, choose_device, choose_dtype
+from device import DataParallel, Device, choose_device, choose_dtype, choose_threads
 from flags import parse
-from inference.memory import micro_batch_tokens
-from model import GPTConfig
+from inference.memory import make_layout
+from model import GPT, GPTConfig
 from util import UserError
+
+FORWARD = loss.Loss.forward
 
 
 @pytest.fixture(autouse=True)
@@ -27,27 +30,28 @@ def model_and_data(in_a_scratch_folder):
     make_rows()
 
 
-def after_each_backward(monkeypatch, fault):
-    """Calls fault(model, batch, scale, number of the call)."""
-    run, calls = loss.Pass.run, []
+def after_each_forward(monkeypatch, fault):
+    """In training, calls fault(model, batch, scale, number of the call)."""
+    forward, calls = loss.Loss.forward, []
 
-    def run_with_fault(self, batch, flat, scale):
-        result = run(self, batch, flat, scale)
-        if scale is not None:
+    def forward_with_fault(self, batch, scale=1.0):
+        result = forward(self, batch, scale)
+        if torch.is_grad_enabled():
             calls.append(batch)
             fault(self.model, batch, scale, len(calls))
         return result
 
-    monkeypatch.setattr(loss.Pass, "run", run_with_fault)
+    monkeypatch.setattr(loss.Loss, "forward", forward_with_fault)
 
 
 def poison(model):
-    model.transformer.ln_f.weight.grad[0] = torch.inf
+    weight = model.transformer.ln_f.weight
+    weight.grad = torch.full_like(weight, torch.inf)
 
 
 def test_an_update_with_a_bad_gradient_is_skipped(monkeypatch):
     one_update = train("--max_steps 1", "clean")
-    after_each_backward(monkeypatch, lambda model, batch, scale, call: call == 2 and poison(model))
+    after_each_forward(monkeypatch, lambda model, batch, scale, call: call == 2 and poison(model))
     run = train("--max_steps 2")
     assert logged(run)[1] is None
     torch.testing.assert_close(saved_weights(run), saved_weights(one_update), rtol=0, atol=0)
@@ -55,7 +59,7 @@ def test_an_update_with_a_bad_gradient_is_skipped(monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_bad_numbers_that_persist_stop_the_run_and_are_not_saved(dtype, monkeypatch):
-    after_each_backward(monkeypatch, lambda model, batch, scale, call: call > 1 and poison(model))
+    after_each_forward(monkeypatch, lambda model, batch, scale, call: call > 1 and poison(model))
     with pytest.raises(UserError, match="gradient is not finite at step 4"):
         train(f"--max_steps 9 --save_interval 1 --dtype {dtype}")
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-00000001"]
@@ -64,7 +68,7 @@ def test_bad_numbers_that_persist_stop_the_run_and_are_not_saved(dtype, monkeypa
 
 def test_a_float16_overflow_is_done_again_at_a_lower_scale(monkeypatch):
     clean = train("--dtype float16", "clean")
-    after_each_backward(monkeypatch, lambda model, batch, scale, call: scale > 20 and poison(model))
+    after_each_forward(monkeypatch, lambda model, batch, scale, call: scale > 20 and poison(model))
     assert logged(train("--dtype float16")) == pytest.approx(logged(clean), rel=1e-3)
 
 
@@ -94,19 +98,35 @@ def test_running_out_of_memory_shrinks_the_micro_batch(layout, monkeypatch):
         if batch.tokens.size > limit:
             raise torch.OutOfMemoryError
 
-    after_each_backward(monkeypatch, fault)
+    after_each_forward(monkeypatch, fault)
     assert logged(train(f"--layout {layout}"), "grad_norm") == pytest.approx(logged(roomy, "grad_norm"), rel=1e-4)
     limit = 10
     with pytest.raises(UserError, match="single example.*--gradient_checkpointing"):
         train(f"--layout {layout}", "tight")
 
 
-def test_the_micro_batch_follows_the_free_memory(monkeypatch):
-    def size(gigabytes, flags="", earlier=None):
-        monkeypatch.setattr(Device, "free_memory", lambda self: gigabytes * 2**30)
-        return micro_batch_tokens(GPTConfig(), Device(options_for()), options_for(flags), earlier)
+def test_a_validation_that_runs_out_of_memory_shrinks_the_micro_batch_too(monkeypatch):
+    roomy, forward = train(out="roomy"), loss.Loss.forward
 
-    assert 64 < size(1) < size(2) < size(2, "--gradient_checkpointing") <= size(100)
+    def forward_within_a_limit(self, batch, scale=1.0):
+        if batch.tokens.size > 150:
+            raise torch.OutOfMemoryError
+        return forward(self, batch, scale)
+
+    monkeypatch.setattr(loss.Loss, "forward", forward_within_a_limit)
+    assert logged(train(), "val_loss") == pytest.approx(logged(roomy, "val_loss"), rel=1e-4)
+
+
+def test_the_micro_batch_follows_the_free_memory(monkeypatch):
+    with torch.device("meta"):
+        model, device = GPT(GPTConfig()), Device(options_for())
+
+    def size(gigabytes, checkpoint_every=0, earlier=None):
+        monkeypatch.setattr(Device, "free_memory", lambda self: int((gigabytes + 0.5) * 2**30))
+        model.checkpoint_every = checkpoint_every
+        return make_layout(loss.Loss(model, device), DataParallel(device), options_for(), earlier).budget
+
+    assert 64 < size(1) < size(2) < size(2, 2) < size(2, 1) <= size(100)
     assert size(100, earlier=500) == 500 and size(1, earlier=2048) == size(1)
 
 
@@ -199,6 +219,49 @@ def test_devices_under_torchrun(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     with pytest.raises(UserError, match="4 ranks need 4 cuda devices and there are 2"):
         choose_device("cuda")
+
+
+def test_a_card_without_bfloat16_refuses_it(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
+    assert choose_dtype("auto", "cuda") == torch.float16
+    with pytest.raises(UserError, match="no bfloat16"):
+        choose_dtype("bfloat16", "cuda")
+
+
+def test_threads_follow_affinity_a_containers_quota_and_the_user(monkeypatch):
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 64)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(16))
+    monkeypatch.setattr("util.cgroup_limit", lambda name: [])
+    assert choose_threads(2) == torch.get_num_threads()  # the tests set OMP_NUM_THREADS
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "1")  # torchrun sets it too, so its own environment counts
+    monkeypatch.setattr("psutil.Process.environ", lambda self: {})
+    assert choose_threads(2) == 8
+    monkeypatch.setattr("util.cgroup_limit", lambda name: [600_000, 100_000])
+    assert choose_threads(2) == 3
+    monkeypatch.setattr("psutil.Process.environ", lambda self: {"OMP_NUM_THREADS": "1"})
+    assert choose_threads(2) == torch.get_num_threads()
+
+
+def test_a_failure_after_the_last_update_loses_none(monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="out of memory"):
+        patch.setattr("training.ending.write_model", fail)
+        train("--use_peft")
+    assert Path("run/adapter/adapter_model.safetensors").exists()
+    after_each_forward(monkeypatch, fail)  # so the repeat must make no update
+    resumed = saved_weights(train("--use_peft"))
+    monkeypatch.setattr(loss.Loss, "forward", FORWARD)
+    torch.testing.assert_close(resumed, saved_weights(train("--use_peft", "unbroken")), rtol=0, atol=0)
+
+
+def test_a_run_finishes_without_its_plot_or_its_peak_memory(monkeypatch, capsys):
+    read_text = Path.read_text
+    monkeypatch.setattr(Path, "read_text", lambda p, **how: "" if p.name == "status" else read_text(p, **how))
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    assert json.loads((train() / "summary.json").read_text())["peak_memory_bytes"] == [None]
+    assert "loss.png was not drawn" in capsys.readouterr().err
 
 
 def test_a_cpu_without_bfloat16_instructions_gets_float32(monkeypatch):

@@ -1,5 +1,6 @@
 """The generator, against transformers and against probabilities worked out apart from it."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -10,14 +11,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tiny import ROOT, needs_cuda
+from tiny import ROOT, load_engine, needs_cuda
 from toy_tokenizer import make_tokenizer
 
 from config import Options
-from device import Device
+from fast import onednn
+from fast.pooled_cache import PooledCache
 from inference import decoder, generate
-from pretrained.build import build_model, load_for_inference
-from pretrained.open import open_pretrained
 from util import UserError
 
 PLAIN = Options(device="cpu", dtype="float32", max_new_tokens=12)
@@ -39,8 +39,7 @@ def save_model(folder, family="gpt2", padding=0, context=256, chat_template=None
 
 
 def load(folder, options=PLAIN):
-    device = Device(options)
-    return *load_for_inference(str(folder), options, device), device
+    return load_engine(folder, options)
 
 
 def mixed_prompts(count=9):
@@ -60,20 +59,28 @@ def their_answer(peer, template, prompt, new_tokens=12, **settings):
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_greedy_answers_equal_transformers_in_any_batch(tmp_path, family, monkeypatch):
     peer, prompts = save_model(tmp_path, family), mixed_prompts(32)
-    model, template, device = load(tmp_path)
-    template.stop_ids += range(0, 300, 9)  # so that the answers end at different times
-    expected = [their_answer(peer, template, prompt) for prompt in prompts]
+    engine = load(tmp_path)
+    engine.template.stop_ids += range(0, 300, 9)  # so that the answers end at different times
+    expected = [their_answer(peer, engine.template, prompt) for prompt in prompts]
     assert len(set(map(len, expected))) > 3
     for batch_size in (1, 5, None):
-        assert generate.generate(model, template, device, prompts, replace(PLAIN, batch_size=batch_size)) == expected
+        assert generate.generate(engine, prompts, replace(PLAIN, batch_size=batch_size)) == expected
     monkeypatch.setattr(decoder, "PROMPT_TOKENS", 64)
-    assert generate.generate(model, template, device, prompts, PLAIN) == expected
+    assert generate.generate(engine, prompts, PLAIN) == expected
 
 
+@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN needs AVX-512 for bfloat16")
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_weights_laid_out_for_bfloat16_inference_give_transformers_logits(tmp_path, family):
     peer, ids = save_model(tmp_path, family), torch.tensor([mixed_prompts()[0]])
-    model, _, device = load(tmp_path, replace(PLAIN, dtype="bfloat16"))
+    engine = load(tmp_path, replace(PLAIN, dtype="bfloat16", fast=False))
+    model, device, plain = engine.model, engine.device, copy.deepcopy(engine.model.state_dict())
+    onednn.lay_out_weights(model)
+    assert "OneDNNLinear" in str(model)
+    torch.testing.assert_close(model.state_dict(), plain)
+    model.load_state_dict({name: torch.zeros_like(tensor) for name, tensor in plain.items() if ".h." in name}, False)
+    assert not model.transformer.h[0].mlp.c_fc(torch.ones(1, model.config.n_embd)).any()
+    model.load_state_dict(plain)
     for rows in (ids, ids[:, :1]):
         with torch.no_grad(), device.autocast():
             ours = model(rows)[0].float().log_softmax(2)
@@ -83,10 +90,10 @@ def test_weights_laid_out_for_bfloat16_inference_give_transformers_logits(tmp_pa
 
 def test_repetition_penalty_equals_transformers(tmp_path):
     peer, prompts = save_model(tmp_path), mixed_prompts(3)
-    model, template, device = load(tmp_path)
-    answers = generate.generate(model, template, device, prompts, replace(PLAIN, repetition_penalty=1.7))
-    assert answers == [their_answer(peer, template, prompt, repetition_penalty=1.7) for prompt in prompts]
-    assert answers != generate.generate(model, template, device, prompts, PLAIN)
+    engine = load(tmp_path)
+    answers = generate.generate(engine, prompts, replace(PLAIN, repetition_penalty=1.7))
+    assert answers == [their_answer(peer, engine.template, prompt, repetition_penalty=1.7) for prompt in prompts]
+    assert answers != generate.generate(engine, prompts, PLAIN)
 
 
 @pytest.mark.parametrize(
@@ -112,63 +119,63 @@ def test_sampling_depends_on_the_seed_alone_and_leaves_torchs_random_state(tmp_p
     save_model(tmp_path)
     loaded, options, prompts = load(tmp_path), replace(PLAIN, temperature=1.5), [[5, 6]] * 3 + [[1] * 20]
     state = torch.get_rng_state()
-    answers = generate.generate(*loaded, prompts, options)
+    answers = generate.generate(loaded, prompts, options)
     assert len(set(answers)) == 4 and torch.equal(state, torch.get_rng_state())
-    assert answers == generate.generate(*loaded, prompts, replace(options, batch_size=1))
-    assert answers != generate.generate(*loaded, prompts, replace(options, seed=1))
+    assert answers == generate.generate(loaded, prompts, replace(options, batch_size=1))
+    assert answers != generate.generate(loaded, prompts, replace(options, seed=1))
 
 
 def test_a_padding_id_is_never_sampled(tmp_path):
     save_model(tmp_path, padding=1000)
-    model, template, device = load(tmp_path)
+    engine = load(tmp_path)
     for temperature in (0, 100):
         options = replace(PLAIN, temperature=temperature, max_new_tokens=50)
-        tokens = [token for _, token in generate.stream(model, template, device, {0: [1], 1: [2]}, options)]
-        assert len(tokens) > 50 and max(tokens) < template.tokenizer.vocab_size
+        tokens = [token for _, token in generate.stream(engine, {0: [1], 1: [2]}, options)]
+        assert len(tokens) > 50 and max(tokens) < engine.template.tokenizer.vocab_size
 
 
 def test_answers_end_with_the_context_and_a_prompt_that_fills_it_is_refused(tmp_path):
     peer = save_model(tmp_path, context=20)
-    model, template, device = load(tmp_path)
+    engine = load(tmp_path)
     prompts = [[3] * 19, [4] * 15, [5]]
-    expected = [their_answer(peer, template, prompt, min(12, 20 - len(prompt))) for prompt in prompts]
-    assert generate.generate(model, template, device, prompts, PLAIN) == expected
+    expected = [their_answer(peer, engine.template, prompt, min(12, 20 - len(prompt))) for prompt in prompts]
+    assert generate.generate(engine, prompts, PLAIN) == expected
     with pytest.raises(UserError, match="prompt 2 has 20 tokens"):
-        generate.generate(model, template, device, [[1], [3] * 20], PLAIN)
+        generate.generate(engine, [[1], [3] * 20], PLAIN)
 
 
 def test_a_broken_model_is_an_error_and_not_an_answer(tmp_path):
     save_model(tmp_path)
-    model, template, device = load(tmp_path)
-    model.transformer.ln_f.weight[0] = float("nan")
+    engine = load(tmp_path)
+    engine.model.transformer.ln_f.weight[0] = float("nan")
     with pytest.raises(UserError, match="not finite"):
-        generate.generate(model, template, device, [[1]], PLAIN)
+        generate.generate(engine, [[1]], PLAIN)
 
 
 def test_the_batch_shrinks_to_the_free_memory(tmp_path, monkeypatch):
     save_model(tmp_path)
-    model, _, device = load(tmp_path)
-    monkeypatch.setattr(device, "free_memory", lambda: 2**20)
-    rows = generate.rows_that_fit(model, device, 100, PLAIN)
-    cache = decoder.Decoder(model, device, rows, 100).cache
+    engine = load(tmp_path)
+    monkeypatch.setattr(engine.device, "free_memory", lambda: 2**20)
+    rows = generate.rows_that_fit(engine, 100, PLAIN)
+    cache = engine.decoder(engine.model, engine.device, rows, 100).cache
     assert rows > 1 and 2 * (cache.keys.nbytes + cache.values.nbytes) < 2**20
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("window", [None, 5])
 @pytest.mark.parametrize(
-    ("where", "pooled"), [("cpu", True), ("cpu", False), pytest.param("cuda", False, marks=needs_cuda)]
+    ("where", "fast"), [("cpu", True), ("cpu", False), pytest.param("cuda", True, marks=needs_cuda)]
 )
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.1)])
-def test_steps_equal_a_whole_forward_pass_while_rows_move(tmp_path, family, where, pooled, dtype, tolerance):
-    """With float32 weights, as in training. On a GPU the steps are replays of a graph."""
+def test_steps_equal_a_whole_forward_pass_while_rows_move(tmp_path, family, window, where, fast, dtype, tolerance):
+    """On a GPU the steps are replays of a graph."""
     save_model(tmp_path, family)
-    options = replace(PLAIN, device=where, dtype=dtype)
-    device = Device(options)
-    model = build_model(open_pretrained(str(tmp_path), options)[0], device, options, train=True).eval()
-    device.is_host = pooled
+    engine = load(tmp_path, replace(PLAIN, device=where, dtype=dtype, fast=fast))
+    model, device = engine.model, engine.device
+    model.transformer.h[0].attn.window = window
     for _ in range(2):  # a second graph takes over the first one's memory
-        sequences, stepper = mixed_prompts(3), decoder.Decoder(model, device, 7, 100)
-        assert (stepper.replay is not None) == (where == "cuda")
+        sequences, stepper = mixed_prompts(3), engine.decoder(model, device, 7, 100)
+        assert isinstance(stepper.cache, PooledCache) == (fast and where == "cpu")
         logits = stepper.start(sequences)
         for rows in ([0, 1, 2, 3, 4, 5], [5, 1, 0], [2, 2, 0, 1, 1, 0, 2], [6], [0]):
             with torch.no_grad(), device.autocast():
@@ -185,11 +192,11 @@ def test_steps_equal_a_whole_forward_pass_while_rows_move(tmp_path, family, wher
 def test_replayed_answers_equal_the_plain_ones(tmp_path, family, temperature):
     save_model(tmp_path, family)
     options = replace(PLAIN, device="cuda", temperature=temperature, top_p=0.9, repetition_penalty=1.2, batch_size=5)
-    model, template, device = load(tmp_path, options)
-    template.stop_ids += range(0, 300, 9)
-    replayed = generate.generate(model, template, device, mixed_prompts(), options)
-    device.has_graphs = False
-    assert replayed == generate.generate(model, template, device, mixed_prompts(), options)
+    engine = load(tmp_path, options)
+    engine.template.stop_ids += range(0, 300, 9)
+    replayed = generate.generate(engine, mixed_prompts(), options)
+    engine.decoder = decoder.Decoder
+    assert replayed == generate.generate(engine, mixed_prompts(), options)
 
 
 ON_QAIC = """
@@ -197,18 +204,18 @@ import sys
 from dataclasses import replace
 from inference import generate
 from inference import candidates
-from pretrained.build import load_for_inference
+import sample
 from config import Options
 from device import Device
 
 for where, dtype in (("cpu", "float32"), ("qaic", "float32"), ("qaic", "float16")):
     options = Options(device=where, dtype=dtype, max_new_tokens=5)
     device, prompts = Device(options), [[1, 2, 3], [1, 2], [9] * 254]
-    model, template = load_for_inference(sys.argv[1], options, device)
+    engine = sample.load(device, replace(options, init=sys.argv[1]))
     sampling = replace(options, temperature=1, top_k=20, top_p=0.9, repetition_penalty=1.2)
-    answers = [generate.generate(model, template, device, prompts, each) for each in (options, sampling)]
-    trie = candidates.answer_trie(template, ["ab", "ac", "d"], "d")
-    print(ascii([answers, candidates.rank(model, device, prompts, trie, 256)]))
+    answers = [generate.generate(engine, prompts, each) for each in (options, sampling)]
+    trie = candidates.answer_trie(engine.template, ["ab", "ac", "d"], "d")
+    print(ascii([answers[0], candidates.rank(engine, prompts, trie, 256)]), ascii(answers[1]), sep='\\t')
 """
 
 
@@ -217,5 +224,6 @@ def test_qaic_answers_like_the_cpu(tmp_path):
     environment = os.environ | {"PYTHONPATH": f"{ROOT / 'tests' / 'qaic'}{os.pathsep}{ROOT}"}
     done = subprocess.run([sys.executable, "-c", ON_QAIC, tmp_path], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    on_cpu, on_qaic, _ = done.stdout.splitlines()
+    on_cpu, on_qaic, in_float16 = done.stdout.splitlines()
     assert on_cpu == on_qaic
+    assert on_cpu.split("\t")[0] == in_float16.split("\t")[0]  # rounding can move a random draw

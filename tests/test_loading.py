@@ -11,12 +11,23 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tiny import ARCHITECTURES, logged, logits_of, make_model, make_rows, options_for, reload, saved_weights, train
+from tiny import (
+    ARCHITECTURES,
+    load_engine,
+    logged,
+    logits_of,
+    make_model,
+    make_rows,
+    options_for,
+    reload,
+    saved_weights,
+    train,
+)
 
 import pretrained.write
 from device import Device
-from model import GPT, GPTConfig, KVCache
-from pretrained.build import load_for_inference
+from inference.decoder import Decoder
+from model import GPT, GPTConfig
 from util import UserError, strip_state_prefix
 
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -25,7 +36,7 @@ LLAMA3 |= {"original_max_position_embeddings": 64, "rope_theta": 500.0}
 
 def load(init="base", flags=""):
     options = options_for(f"--tokenizer base {flags}")
-    return load_for_inference(str(init), options, Device(options))[0]
+    return load_engine(init, options).model
 
 
 def assert_same_logits(ours, theirs, length=500):
@@ -59,11 +70,9 @@ def test_logits_match_transformers_with_and_without_the_cache(architecture):
     theirs = make_model(architecture)
     ours = load()
     assert_same_logits(ours, theirs)
-    idx, cache = torch.randint(256, (2, 9)), KVCache(ours.config, 2, 9, torch.device("cpu"), torch.float32)
-    for span in (torch.arange(8), torch.tensor([8])):
-        positions = span.expand(2, -1)
-        logits = ours.lm_head(ours.features(idx[:, span], positions, cache.attention(positions)))
-        torch.testing.assert_close(logits, theirs(idx).logits[:, span], atol=2e-4, rtol=0)
+    idx, decoder = torch.randint(256, (2, 9)), Decoder(ours, Device(options_for()), 2, 9)
+    logits = torch.stack([decoder.start(idx[:, :8].tolist()), decoder.step(idx[:, 8].tolist())], dim=1)
+    torch.testing.assert_close(logits, theirs(idx).logits[:, 7:], atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("version", [4, 5])

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from tiny import (
     assert_matches,
     launch,
+    load_engine,
     logged,
     logits_of,
     make_model,
@@ -25,15 +26,16 @@ from tiny import (
 )
 from toy_tokenizer import CHATML
 
-from device import Device
+from device import DataParallel, Device
 from inference.generate import generate
-from pretrained.build import build_model, load_for_inference
+from pretrained.build import build_model
 from pretrained.open import open_pretrained
 from util import UserError
 
 
 def load(init):
-    return load_for_inference(str(init), options_for(), Device(options_for()))
+    engine = load_engine(init, options_for())
+    return engine.model, engine.template
 
 
 @pytest.mark.parametrize(
@@ -83,7 +85,7 @@ def test_the_base_is_held_in_half_precision_and_merging_keeps_a_small_update():
     stored = load_file(run / "checkpoints/step-00000004/weights.safetensors")
     assert stored and all("lora_" in name for name in stored)
     weights, _ = open_pretrained(str(run / "adapter"), options_for())
-    model = build_model(weights, Device(options_for(flags)), options_for(flags), train=True)
+    model = build_model(weights, DataParallel(Device(options_for(flags))), options_for(flags), train=True)
     kinds = {(weight.requires_grad, weight.dtype) for weight in model.parameters() if weight.dim() == 2}
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
 
@@ -110,7 +112,7 @@ def test_a_base_model_learns_to_end_a_chatml_turn():
     model, template = load(train("--use_peft --val_size 0 --max_steps 60 --learning_rate 1e-2"))
     prompt = template.prompt_ids([{"role": "user", "content": "sky?"}])
     assert template.stop_ids[0] == base.config.vocab_size - 1
-    assert generate(model, template, Device(options_for()), [prompt], options_for("--max_new_tokens 9")) == ["Yes"]
+    assert generate(load_engine("run", options_for()), [prompt], options_for("--max_new_tokens 9")) == ["Yes"]
 
 
 def test_fsdp_gives_the_same_adapter():

@@ -133,43 +133,43 @@ def test_choices_are_ranked_as_by_scoring_every_one(tmp_path, where, family, cha
         save_model(tmp_path, family, padding=20, chat_template=chat),
         with_list(tmp_path, LIST, device=where),
     )
-    model, template, device = load(tmp_path, options)
-    stop = template.tokenizer.whole_tokens["<|im_end|>" if chat else "<|endoftext|>"]
-    spellings = {text: template.tokenizer.encode(space + text) + [stop] for text in LIST}
+    engine = load(tmp_path, options)
+    stop = engine.template.tokenizer.whole_tokens["<|im_end|>" if chat else "<|endoftext|>"]
+    spellings = {text: engine.template.tokenizer.encode(space + text) + [stop] for text in LIST}
     questions = [Question(prompt, "", [space + "Yes"], []) for prompt in mixed_prompts(4)]
     expected = [exhaustive(peer, question.prompt_ids, spellings) for question in questions]
-    assert predict(model, template, device, questions, options) == [(ranking[0], ranking) for ranking in expected]
+    assert predict(engine, questions, options) == [(ranking[0], ranking) for ranking in expected]
 
 
 def test_a_list_longer_than_the_beam_is_pruned_to_the_likeliest(tmp_path):
     peer = save_model(tmp_path)
-    model, _, device = load(tmp_path)
+    engine = load(tmp_path)
     spellings = {str(ids): [*ids, 0] for ids in product(range(1, 7), repeat=2)}
-    (ranking,) = candidates.rank(model, device, [[9, 8]], candidates.Trie(spellings), 256)
+    (ranking,) = candidates.rank(engine, [[9, 8]], candidates.Trie(spellings), 256)
     assert len(set(ranking)) == 10 and ranking[:3] == exhaustive(peer, [9, 8], spellings)[:3]
 
 
 def test_a_choice_that_passes_the_context_is_left_out(tmp_path):
     save_model(tmp_path, context=16)
-    model, _, device = load(tmp_path)
+    engine = load(tmp_path)
     trie = candidates.Trie({"fits": [1, 2, 3], "long": [1, 2, 4, 5]})
-    tight, roomy = candidates.rank(model, device, [[7] * 13, [7]], trie, 16)
+    tight, roomy = candidates.rank(engine, [[7] * 13, [7]], trie, 16)
     assert tight == ["fits"] and sorted(roomy) == ["fits", "long"]
 
 
 def test_sources_are_ranked_after_the_models_own_answer(tmp_path, monkeypatch):
     peer, options = save_model(tmp_path), with_list(tmp_path, LIST)
-    model, template, device = load(tmp_path)
+    engine = load(tmp_path)
     monkeypatch.setattr("inference.predict.answer_batch", lambda *_: {0: "Paris.<url>made up</url>"})
-    encode = template.tokenizer.encode
+    encode = engine.template.tokenizer.encode
     expected = exhaustive(peer, [4, 5, *encode("Paris.<url>")], {text: encode(f"{text}</url") for text in LIST})
-    assert predict(model, template, device, [Question([4, 5], "", ["x"], ["No"])], options) == [("Paris.", expected)]
+    assert predict(engine, [Question([4, 5], "", ["x"], ["No"])], options) == [("Paris.", expected)]
 
 
 def test_an_answer_that_fills_the_context_still_cites(tmp_path):
     save_model(tmp_path, context=32)
     options = with_list(tmp_path, ["a", "b"], max_new_tokens=99)
-    (prediction,) = predict(*load(tmp_path), [Question([4, 5], "", ["x"], ["a"])], options)
+    (prediction,) = predict(load(tmp_path), [Question([4, 5], "", ["x"], ["a"])], options)
     assert len(prediction.answer) > 20 and sorted(prediction.ranking) == ["a", "b"]
 
 
@@ -192,11 +192,11 @@ def test_validation_gives_the_named_metrics_and_can_be_abandoned(tmp_path):
     save_model(tmp_path)
     loaded, options = load(tmp_path), replace(PLAIN, metrics=("loss", "exact_match"), temperature=9)
     questions = [Question([n], "", ["x"], []) for n in range(4)]
-    questions[2].answers = [predict(*loaded, questions, PLAIN)[2].answer]
-    assert metrics.score_answers(*loaded, questions, options) == {"exact_match": 0.25}
+    questions[2].answers = [predict(loaded, questions, PLAIN)[2].answer]
+    assert metrics.score_answers(loaded, questions, options) == {"exact_match": 0.25}
     calls = count()
     with pytest.raises(Abandoned):
-        metrics.score_answers(*loaded, questions, options, lambda: next(calls) == 3)
+        metrics.score_answers(loaded, questions, options, lambda: next(calls) == 3)
 
 
 def test_mistakes_with_the_list_are_found_early(tmp_path):

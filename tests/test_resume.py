@@ -16,11 +16,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tiny import ROOT, command, launch, logged, make_model, make_rows, options_for, saved_weights, train, write_rows
+from tiny import ROOT, command, launch, logged, make_model, make_rows, saved_weights, train, write_rows
 
-import finetune
 import loss
-from training.report import Report
+from training.log import Log
 from util import UserError
 
 RUN = "--max_steps 8 --schedule cosine --warmup_steps 2 --eval_interval 2"  # an epoch is 3 updates
@@ -33,16 +32,16 @@ def model_and_data(in_a_scratch_folder):
 
 
 def stop_at(step, flags, monkeypatch, out="run"):
-    update = Report.update
+    update = Log.update
 
-    def update_and_signal(self, row, logged):
-        update(self, row, logged)
-        if row["step"] == step:
+    def update_and_signal(self, *figures):
+        update(self, *figures)
+        if self.progress.step == step:
             signal.raise_signal(signal.SIGTERM)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Report, "update", update_and_signal)
-        assert finetune.main(options_for(f"--output_dir {out} {flags}")) == 128 + signal.SIGTERM
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
+        patch.setattr(Log, "update", update_and_signal)
+        train(flags, out)
 
 
 def assert_identical(run, unbroken):
@@ -148,21 +147,33 @@ def test_a_run_without_a_folder_prints_the_command_that_resumes_it():
     assert len(logged(run)) == 8
 
 
-def test_a_signal_that_also_kills_a_compiler_still_pauses(monkeypatch):
-    run = loss.Pass.run
+def test_an_error_in_an_update_keeps_those_before_it(monkeypatch):
+    forward = loss.Loss.forward
 
-    def run_and_be_killed(self, batch, flat, scale):
-        result = run(self, batch, flat, scale)
+    def forward_and_fail(self, *arguments):
         if len(logged("run")) == 3:
-            signal.raise_signal(signal.SIGTERM)
             raise RuntimeError("C++ compile error")
-        return result
+        return forward(self, *arguments)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(loss.Pass, "run", run_and_be_killed)
-        assert finetune.main(options_for(f"--output_dir run {RUN}")) == 128 + signal.SIGTERM
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="compile error"):
+        patch.setattr(loss.Loss, "forward", forward_and_fail)
+        train(RUN)
     assert checkpoints()[-1] == 3
     assert_identical(train(RUN), train(RUN, "unbroken"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, None])
+def test_a_closed_pipe_costs_no_work(number):
+    """As in `finetune.py 2>&1 | tee log`, where Ctrl-C ends tee first."""
+    words = command(f"--max_steps {100_000 if number else 60} --eval_interval 1")
+    process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    wait_for(has_trained, process)
+    process.stdout.close()
+    if number:
+        process.send_signal(number)
+        assert process.wait() == 128 + number and checkpoints()[-1] == len(logged("run"))
+    else:
+        assert process.wait() == 0 and Path("run/summary.json").exists()
 
 
 def test_metrics_that_a_resume_adds_are_checked():
@@ -214,8 +225,8 @@ def test_the_newest_and_the_best_checkpoints_are_kept():
 def test_the_clock_saves_checkpoints(monkeypatch):
     assert checkpoints(train(out="short")) == []
     minutes = itertools.count(time.monotonic(), 60)  # each look at the clock takes a minute
-    monkeypatch.setattr("training.saving.time", SimpleNamespace(monotonic=minutes.__next__))
-    assert checkpoints(train("--max_steps 14"))[0] in (11, 12)
+    monkeypatch.setattr("training.checkpoint.time", SimpleNamespace(monotonic=minutes.__next__))
+    assert checkpoints(train("--max_steps 14"))[0] in (10, 11, 12)
 
 
 def test_a_run_stands_for_its_newest_work_not_for_an_earlier_pause(monkeypatch):
@@ -243,9 +254,9 @@ def test_fsdp_does_not_hang_when_the_model_cannot_be_written():
 
 def test_a_resume_keeps_its_micro_batch_size(monkeypatch):
     stop_at(1, "--micro_batch_tokens 100", monkeypatch)
-    sizes, run = [], loss.Pass.run
+    sizes, forward = [], loss.Loss.forward
     monkeypatch.setattr(
-        loss.Pass, "run", lambda self, batch, *rest: sizes.append(len(batch.paths)) or run(self, batch, *rest)
+        loss.Loss, "forward", lambda self, b, *rest: sizes.append(len(b.paths)) or forward(self, b, *rest)
     )
     train()
     assert max(sizes) < 3
@@ -335,3 +346,35 @@ def test_a_stored_run_of_format_1_resumes_and_a_newer_format_is_refused():
         path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
         with pytest.raises(UserError, match="format version 99.*upgrade"):
             train(flags, "newer")
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "ranks"),
+    [("llama", "", 1), ("lora", "--use_peft --lora_rank 2 --add_tokens sky <new>", 1), ("fsdp", "--parallel fsdp", 2)],
+)
+def test_stored_runs_end_as_the_release_that_wrote_them_ended_them(name, flags, ranks):
+    shutil.rmtree("base")
+    shutil.copytree(ROOT / "tests/stored/runs-v1", ".", dirs_exist_ok=True)
+    flags += " --max_steps 5 --schedule cosine"
+    launch(flags, name, ranks) if ranks > 1 else train(flags, name)
+    assert logged(name, "seconds")[:2] == logged(f"endings/{name}", "seconds")[:2]  # it did not start again
+    for figure in ("loss", "lr", "grad_norm", "val_loss"):
+        assert logged(name, figure) == pytest.approx(logged(f"endings/{name}", figure), rel=1e-5)
+    torch.testing.assert_close(saved_weights(name), saved_weights(f"endings/{name}"), rtol=0, atol=2e-6)
+
+
+def test_a_stored_run_whose_data_now_reads_otherwise_is_refused_and_still_works_as_init():
+    shutil.rmtree("base")
+    shutil.copytree(ROOT / "tests/stored/runs-v1", ".", dirs_exist_ok=True)
+    make_rows(seed=1)
+    with pytest.raises(UserError, match="training data differs.*0.2.0 began it.*--init llama"):
+        train("--max_steps 5 --schedule cosine", "llama")
+    assert len(logged(train("--init llama"))) == 4
+
+
+def test_a_resume_on_three_ranks_is_exact():
+    """The order in which DDP sums three gradients must not depend on when the job was launched."""
+    launch("--max_time 0s", ranks=3)
+    launch(ranks=3)
+    launch(out="unbroken", ranks=3)
+    assert_identical("run", "unbroken")

@@ -30,7 +30,7 @@ def say_always(monkeypatch, tokens):
     """Puts a fixed answer in the model's place, and gives the list that collects its prompts."""
     prompts = []
 
-    def stream(model, template, device, batch, options):
+    def stream(engine, batch, options):
         prompts.append(template.tokenizer.decode(batch[0]))
         return ((0, token) for token in tokens)
 
@@ -39,7 +39,7 @@ def say_always(monkeypatch, tokens):
 
 
 def test_stdout_is_the_answer_alone(tmp_path, run):
-    peer, (_, template, _) = save_model(tmp_path), load(tmp_path)
+    peer, template = save_model(tmp_path), load(tmp_path).template
     expected = their_answer(peer, template, template.tokenizer.encode(ALPACA_WITH_INPUT)) + "\n"
     assert run(prompt="Sort", input="b a").out == expected
     assert run(typed="Sort\n", input="b a").out == expected
@@ -47,17 +47,18 @@ def test_stdout_is_the_answer_alone(tmp_path, run):
 
 def test_streaming_prints_whole_characters_as_they_come(tmp_path, monkeypatch):
     save_model(tmp_path)
-    model, template, device = load(tmp_path)
+    engine = load(tmp_path)
+    template = engine.template
     say_always(monkeypatch, template.tokenizer.encode("é日🙂x"))
     pieces = []
     monkeypatch.setattr("builtins.print", lambda text, **_: pieces.append(text))
-    sample.print_answer(model, template, device, [1], PLAIN)
+    sample.print_answer(engine, [1], PLAIN)
     assert [piece for piece in pieces if piece] == ["é", "日", "🙂", "x"]
 
 
 def test_chat_keeps_its_history_until_the_context_is_full(tmp_path, run, monkeypatch):
     save_model(tmp_path, context=48, chat_template=CHATML)
-    prompts = say_always(monkeypatch, load(tmp_path)[1].tokenizer.encode("Yes"))
+    prompts = say_always(monkeypatch, load(tmp_path).template.tokenizer.encode("Yes"))
     printed = run(typed=f"two\n\n{'long' * 20}\nsix\n", chat=True, prompt="one")
     one, two, six = (f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n" for text in ("one", "two", "six"))
     assert prompts == [one, f"{one}Yes<|im_end|>\n{two}", f"{two}Yes<|im_end|>\n{six}"]
@@ -75,7 +76,7 @@ def test_chat_keeps_its_history_until_the_context_is_full(tmp_path, run, monkeyp
     ids=["txt", "csv", "jsonl"],
 )
 def test_a_file_of_prompts_becomes_json_lines_in_order(tmp_path, run, name, text):
-    peer, (_, template, _) = save_model(tmp_path), load(tmp_path)
+    peer, template = save_model(tmp_path), load(tmp_path).template
     (tmp_path / name).write_text(text, encoding="utf-8")
     assert [json.loads(line) for line in run(prompts=str(tmp_path / name)).out.split("\n")[:-1]] == [
         {"prompt": prompt, "answer": their_answer(peer, template, template.prompt_ids([user_message(prompt)]))}

@@ -50,12 +50,12 @@ def their_loss(peer, template, rows, before=()):
 
 
 def test_loss_and_perplexity_equal_transformers(peer, run):
-    loss = their_loss(peer, load("model")[1], ROWS)
+    loss = their_loss(peer, load("model").template, ROWS)
     assert run() == pytest.approx({"examples": 7, "loss": loss, "perplexity": math.exp(loss)}, rel=1e-4)
 
 
 def test_every_prediction_is_written_with_its_marks(peer, run):
-    template = load("model")[1]
+    template = load("model").template
     answers = [their_answer(peer, template, template.prompt_ids([user_message(row["question"])])) for row in ROWS]
     write_rows(
         "rows.jsonl", [row | {"answer": [row["answer"], answers[n]]} if n < 2 else row for n, row in enumerate(ROWS)]
@@ -91,7 +91,7 @@ def test_shots_come_before_each_prompt_and_are_never_scored(peer, run):
     (shot,) = (row for row in ROWS if row["question"] not in [row["prompt"] for row in read_rows()])
     before = [system, user_message(shot["question"]), {"role": "assistant", "content": shot["answer"]}]
     assert figures["examples"] == 12
-    assert figures["loss"] == pytest.approx(their_loss(peer, load("model")[1], [r for r in ROWS if r != shot], before))
+    assert figures["loss"] == pytest.approx(their_loss(peer, load("model").template, [r for r in ROWS if r != shot], before))
 
 
 def test_a_prepared_folder_takes_its_shots_from_training(run):

@@ -2,7 +2,9 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from tiny import (
@@ -22,6 +24,8 @@ from tiny import (
     write_rows,
 )
 
+from data import Split
+from model import Activation
 from training.recipe import make_recipe
 
 QAIC = {"PYTHONPATH": str(ROOT / "tests" / "qaic"), "QAIC_VISIBLE_DEVICES": "0,1"}
@@ -54,10 +58,11 @@ def test_memory_settings_do_not_change_the_result(flags):
 @pytest.mark.parametrize(
     ("ranks", "architecture", "flags"),
     [
-        (2, "gpt2", "--layout padded"),
+        (2, "gpt2", "--layout padded --fast false"),
         (4, "gpt2", "--micro_batch_tokens 150"),
         (3, "gpt2", "--parallel fsdp"),  # slices of unequal size
-        *((2, architecture, "--parallel fsdp --micro_batch_tokens 150") for architecture in ARCHITECTURES),
+        (2, "llama", "--parallel fsdp --micro_batch_tokens 150"),
+        (2, "qwen3", "--parallel fsdp --fast false"),
     ],
 )
 def test_ranks_do_not_change_the_result(ranks, architecture, flags):
@@ -88,12 +93,46 @@ def test_qaic_on_two_ranks_with_lora_in_float16():
     assert logged("run") == pytest.approx(logged(train(flags, "on_cpu")), rel=2e-3)
 
 
+def each_mlp_output(look):
+    hook = torch.nn.modules.module.register_module_forward_hook
+    return hook(lambda module, inputs, y: look(y) if isinstance(module, Activation) and module.training else None)
+
+
+@pytest.mark.parametrize(("flags", "runs"), [("", 4), ("--gradient_checkpointing", 8), ("--checkpoint_every 2", 6)])
+def test_gradient_checkpointing_runs_its_blocks_twice(flags, runs):
+    make_model(n_layer=4)
+    make_rows()
+    outputs = []
+    with each_mlp_output(outputs.append):
+        train(f"--max_steps 1 {flags}")
+    assert len(outputs) == runs
+
+
+@pytest.mark.parametrize("layout", ["packed", "padded"])
+def test_attention_dropout_acts_in_training_only(layout):
+    make_model()
+    make_rows()
+    plain, dropped = train(), train(f"--attention_dropout 0.3 --layout {layout}", "dropped")
+    assert logged(dropped, "val_loss")[0] == pytest.approx(logged(plain, "val_loss")[0], rel=1e-5)
+    assert logged(dropped, "grad_norm")[0] != pytest.approx(logged(plain, "grad_norm")[0], rel=1e-3)
+
+
+def test_the_progress_bar_shows_a_recent_loss(capsys):
+    make_model()
+    make_rows()
+    run = train("--learning_rate 1e-2 --max_steps 20")
+    assert f"loss {logged(run)[-1]:.3f}," in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_follows_float32(dtype):
     make_model()
     make_rows()
-    half, full = train(f"--dtype {dtype}", "half"), train()
+    full, seen = train(), set()
+    with each_mlp_output(lambda y: seen.add(y.dtype)):
+        half = train(f"--dtype {dtype}", "half")
     assert logged(half) == pytest.approx(logged(full), rel=5e-3)
+    assert seen == {getattr(torch, dtype)}
     assert logged(half, "grad_norm") == pytest.approx(logged(full, "grad_norm"), rel=3e-2)
 
 
@@ -128,10 +167,14 @@ def test_an_overfitted_model_answers_and_stops_in_a_transformers_pipeline():
         assert reply[0]["generated_text"][-1]["content"] == answer
 
 
+def recipe_for(options, size):
+    return make_recipe(options, SimpleNamespace(train=Split([], np.zeros((size, 4))), val={}), use_peft=False)
+
+
 def test_the_schedule_warms_up_and_ends_at_a_tenth():
     def rates(flags):
-        recipe = make_recipe(options_for(f"--learning_rate 1 --max_steps 6 --warmup_steps 2 {flags}"), 100, 5)
-        return [recipe.rate_at(step) for step in range(1, 7)]
+        recipe = recipe_for(options_for(f"--learning_rate 1 --max_steps 6 --warmup_steps 2 {flags}"), 100)
+        return [recipe.lr_at(step) for step in range(1, 7)]
 
     assert rates("--schedule constant") == [0.5, 1, 1, 1, 1, 1]
     assert rates("--schedule linear") == pytest.approx([0.5, 1, 0.775, 0.55, 0.325, 0.1])
@@ -142,7 +185,7 @@ def test_the_schedule_warms_up_and_ends_at_a_tenth():
     ("flags", "size", "batch_size", "steps"),
     [
         ("", 50_944, 64, 1592),
-        ("--gradient_accumulation_steps 4", 6400, 64, 200),
+        ("--gradient_accumulation_steps 4", 6400, 256, 50),
         ("--batch_size 8 --gradient_accumulation_steps 4", 6400, 32, 400),
         ("", 285, 8, 72),
         ("", 10, 4, 6),
@@ -153,7 +196,7 @@ def test_the_schedule_warms_up_and_ends_at_a_tenth():
 def test_the_batch_and_the_length_of_a_run(flags, size, batch_size, steps):
     from flags import parse
 
-    recipe = make_recipe(parse("finetune", flags.split()), size, 10)
+    recipe = recipe_for(parse("finetune", flags.split()), size)
     assert (recipe.batch_size, recipe.max_steps) == (batch_size, steps)
 
 
@@ -196,7 +239,7 @@ def test_instructions_after_documents_get_a_template_with_turns():
     assert "### Response:" in (train("--init first") / "model/chat_template.jinja").read_text()
 
 
-@pytest.mark.parametrize("flags", ["", "--use_peft"])
+@pytest.mark.parametrize("flags", ["", "--use_peft", "--fast false", "--use_peft --add_tokens sky"])
 def test_bfloat16_copes_with_logits_that_all_lie_far_from_zero(flags):
     """As real GPT-2's do."""
     model = make_model()

@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,10 @@ from safetensors.torch import load_file
 from toy_tokenizer import make_tokenizer
 
 import finetune
+import sample
 from corpus.open import open_datasets
-from data import indices_of_update
+from data import Loader
+from device import Device
 from flags import parse
 from pretrained.tokenizer import load_tokenizer
 
@@ -71,8 +74,12 @@ def options_for(flags=""):
 
 def train(flags="", out="run"):
     """Runs finetune.py in this process."""
-    assert finetune.main(options_for(f"--output_dir {out} {flags}")) == 0
-    return Path(out)
+    return Path(finetune.main(options_for(f"--output_dir {out} {flags}"))["folder"])
+
+
+def load_engine(init, options):
+    """As sample.py loads it."""
+    return sample.load(Device(options), replace(options, init=str(init)))
 
 
 def command(flags="", out="run", ranks=1, script=ROOT / "finetune.py"):
@@ -133,7 +140,7 @@ def plain_loop(model, flags=""):
     val = [split[index] for split in data.val.values() for index in range(len(split))]
     expected = {"loss": [], "grad_norm": [], "val_loss": [mean_loss(val).item()]}
     for step in range(options.max_steps):
-        indices = indices_of_update(len(data.train), options.batch_size, options.seed, step)
+        indices = Loader(data.train, options.batch_size, options.seed, None, step).indices()
         loss = mean_loss([data.train[index] for index in indices])
         loss.backward()
         expected["loss"].append(loss.item())

@@ -1,122 +1,181 @@
-"""Checkpoints: all that a resume needs, whole or absent. Each is a folder that also works as `--init`."""
+"""Checkpoints: when one is due, and all that a resume needs, whole or absent. Each also works as `--init`."""
 
 import json
 import math
 import shutil
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
+import torch
 from torch import Tensor
 
-from device import Device
-from model import GPTConfig
-from optimizer import AdamW
+from config import RunOptions
+from device import DataParallel, local
+from loss import NotFinite
+from model import GPT
 from pretrained.checkpoint_files import FORMAT_VERSION, checksums, is_whole, read_state, read_tensors
+from pretrained.lora import trained_adapter
+from pretrained.read import Weights
+from pretrained.template import Template
 from pretrained.tensor_files import write_safetensors
-from util import UserError, draft_of, publish, remove_folder, say, start_draft
+from pretrained.write import write_description
+from training.log import Log
+from training.progress import Progress
+from training.recipe import Recipe
+from training.run_folder import RunFolder
+from util import UserError, draft_of, every, publish, remove_folder, say, start_draft
+
+SECONDS_BETWEEN_CHECKPOINTS = 600
 
 
-@dataclass
-class Progress:
-    """The run's state beside its tensors. The step alone fixes the loader's position, the rate and dropout's draws."""
+class Checkpoints:
+    def __init__(
+        self,
+        run: RunFolder,
+        start: Weights,
+        template: Template,
+        model: GPT,
+        optimizer: torch.optim.Optimizer,
+        parallel: DataParallel,
+        options: RunOptions,
+    ) -> None:
+        self.run, self.start, self.template, self.model, self.options = run, start, template, model, options
+        self.optimizer, self.parallel, self.device = optimizer, parallel, parallel.device
+        self.trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self.state: dict[str, Tensor] = {}  # under the names that the files use
+        for name, weight in self.trained.items():  # now, so that a resume can fill them and memory can be measured
+            exp_avg, exp_avg_sq = torch.zeros_like(weight), torch.zeros_like(weight)
+            step = torch.zeros((), device=self.device.where if optimizer.defaults["fused"] else "cpu")
+            optimizer.state[weight] = {"step": step, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+            self.state |= {f"weight.{name}": weight, f"mean.{name}": exp_avg, f"square.{name}": exp_avg_sq}
+        self.progress = Progress()
+        self.saved_step, self.saved_at = -1, time.monotonic()
+        # Until a save is timed: 12 bytes a parameter, on a modest disk.
+        self.save_seconds = 0.5 + 12 * sum(weight.numel() for weight in self.trained.values()) / 400e6
 
-    step: int = 0
-    applied: int = 0  # the steps that were not skipped
-    skipped_in_a_row: int = 0
-    loss_scale: float = 1.0
-    micro_batch_tokens: int | None = None
-    validations: list[dict[str, Any]] = field(default_factory=list)
-    answers_before: list[str] | None = None
-    metrics_bytes: int = 0
+    def resume(self) -> Progress:
+        if newest := self.device.on_main(self.newest_whole):
+            self.progress = Progress(**self.device.on_main(lambda: read_state(newest)["progress"]))
+            self.saved_step = self.progress.step
+            self.load_tensors(newest)
+            for state in self.optimizer.state.values():
+                state["step"].fill_(self.progress.applied)
+            say(f"Resuming from {newest}.")
+        return self.progress
 
-    @property
-    def val_loss(self) -> float | None:
-        """Of the weights as they are now, if they have been validated."""
-        return next((row["val_loss"] for row in self.validations[-1:] if row["step"] == self.step), None)
+    def newest_whole(self) -> Path | None:
+        for leftover in self.run["checkpoints"].glob(".step-*"):  # of a save or a removal that was killed
+            shutil.rmtree(leftover)
+        for folder in reversed(self.run.checkpoints()):
+            if is_whole(folder):
+                return folder
+            aside = folder.with_name(f"damaged-{folder.name}")
+            say(f"The checkpoint {folder} is damaged, and is now {aside}. Going back to the one before, or the start.")
+            remove_folder(aside)
+            folder.rename(aside)
+        return None
 
-    @property
-    def best(self) -> dict[str, Any]:
-        return min(self.validations, key=lambda row: row["val_loss"])
+    def load_tensors(self, folder: Path) -> None:
+        self.parallel.load(self.state, partial(read_tensors, folder))
+        torch.autograd.graph.increment_version(self.trained.values())  # a collective's write does not count as one
 
+    def current_weights(self) -> Weights:
+        """The model as it is now. If it is split, reading a tensor takes all ranks."""
+        if self.device.any(not all(local(weight.detach()).sum().isfinite() for weight in self.trained.values())):
+            raise NotFinite("the weights are no longer finite, so they are not saved; lower --learning_rate")
 
-def path_of(run: Path, step: int) -> Path:
-    return run / "checkpoints" / f"step-{step:08d}"
+        def read(name: str) -> Tensor:
+            return self.parallel.whole(name, self.trained[name])
 
+        if self.start.adapter:
+            return replace(self.start, adapter=trained_adapter(self.model, self.start.adapter, read))
+        return replace(self.start, read=read)
 
-def save(
-    run: Path, progress: Progress, config: GPTConfig, optimizer: AdamW, device: Device, describe: Callable[[Path], None]
-) -> None:
-    """`describe` adds the files that `--init` needs beside the tensors."""
-    folder = path_of(run, progress.step)
-    draft = draft_of(folder)
+    def is_due(self, recipe: Recipe) -> bool:
+        progress, interval = self.progress, self.options.save_interval
+        is_best = progress.is_validated and progress.best["step"] == progress.step
+        waited = time.monotonic() - self.saved_at
+        is_cheap = waited > 60 * self.save_seconds  # under 2% of the run
+        if progress.step == self.saved_step:
+            due = False
+        elif is_best and recipe.patience:
+            due = True
+        elif progress.step == 0 or progress.skipped_in_a_row:
+            due = False
+        elif progress.step == recipe.max_steps:  # several ranks cannot save once one of them has failed
+            due = every(interval, progress.step) or is_cheap or self.device.world_size > 1
+        else:
+            is_wanted = is_best or waited > SECONDS_BETWEEN_CHECKPOINTS
+            due = every(interval, progress.step) or (is_wanted and (is_cheap or interval > 0))
+        return self.device.any(due)
 
-    def write_whole_tensors() -> None:
-        for kind in ("weight", "mean", "square"):  # a file each, so that the host holds a third at a time
-            tensors = {name: tensor.detach().cpu() for name, tensor in optimizer.state.items() if name.startswith(kind)}
-            write_safetensors(draft / f"{kind}s.safetensors", tensors)
+    def save(self, log: Log) -> None:
+        if self.progress.step == self.saved_step:
+            return
+        started, weights = time.monotonic(), self.current_weights()
+        folder = self.run.checkpoint(self.progress.step)
+        self.progress.metrics_bytes = self.device.on_main(log.sync)
+        try:
+            self.device.on_main(lambda: start_draft(folder))
+            (self.write_shards if self.device.splits_model else self.write_whole)(draft_of(folder))
+            self.device.on_main(lambda: self.seal(folder, weights))
+        except UserError as error:
+            shutil.rmtree(draft_of(folder), ignore_errors=True)
+            raise UserError(
+                f"cannot save {folder} ({error}); free some space, then repeat the command to resume"
+            ) from error
+        self.device.on_main(self.prune)
+        self.saved_step, self.saved_at = self.progress.step, time.monotonic()
+        self.save_seconds = self.saved_at - started
 
-    def finish() -> None:
-        describe(draft)
-        state = {"format_version": FORMAT_VERSION, "sharded": device.sharded, "model": asdict(config)}
-        (draft / "state.json").write_text(json.dumps(state | {"progress": asdict(progress), "crc32": checksums(draft)}))
+    def write_whole(self, draft: Path) -> None:
+        with self.device.failing_together():
+            for kind in ("weight", "mean", "square") if self.device.rank == 0 else ():  # the host holds one at a time
+                tensors = {name: x.detach().cpu() for name, x in self.state.items() if name.startswith(kind)}
+                write_safetensors(draft / f"{kind}s.safetensors", tensors)
+
+    def write_shards(self, draft: Path) -> None:
+        """As safetensors, because torch.distributed.checkpoint's own format is a pickle."""
+        import torch.distributed.checkpoint as dcp
+
+        try:
+            writer = dcp.HuggingFaceStorageWriter(str(draft), save_distributed=True)
+            dcp.save(self.state, storage_writer=writer, process_group=self.device.hosts)
+        except dcp.CheckpointException as error:
+            raise UserError(str(next(iter(error.failures.values()))[0])) from error
+
+    def seal(self, folder: Path, weights: Weights) -> None:
+        """Adds what `--init` needs beside the tensors, and the checksums, and gives the draft its name."""
+        draft = draft_of(folder)
+        write_description(draft, weights, self.template)
+        state = {"format_version": FORMAT_VERSION, "sharded": self.device.splits_model, "model": asdict(weights.config)}
+        state |= {"progress": asdict(self.progress), "crc32": checksums(draft)}
+        (draft / "state.json").write_text(json.dumps(state))
         publish(folder)
 
-    try:
-        device.on_main(lambda: start_draft(folder))
-        if device.sharded:
-            write_shards(draft, optimizer.state, device)
-        else:
-            device.on_main(write_whole_tensors)
-        device.on_main(finish)
-    except UserError as error:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise UserError(
-            f"cannot save {folder} ({error}); free some space, then repeat the command to resume"
-        ) from error
+    def prune(self) -> None:
+        """Keeps the newest, and the one with the least validation loss."""
+        folders = self.run.checkpoints()
+        losses = {self.run.checkpoint(row["step"]): row["val_loss"] for row in self.progress.validations}
+        best = min(folders, key=lambda folder: losses.get(folder, math.inf))
+        for folder in folders[: -self.options.keep_checkpoints]:
+            if folder != best or folder not in losses:
+                remove_folder(folder)
 
-
-def write_shards(folder: Path, state: dict[str, Tensor], device: Device) -> None:
-    """As safetensors, because torch.distributed.checkpoint's own format is a pickle."""
-    import torch.distributed.checkpoint as dcp
-
-    try:
-        writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-        dcp.save(state, storage_writer=writer, process_group=device.hosts)
-    except dcp.CheckpointException as error:
-        raise UserError(str(next(iter(error.failures.values()))[0])) from error
-
-
-def newest_whole(run: Path) -> Path | None:
-    for leftover in run.glob("checkpoints/.step-*"):  # of a save or a removal that was killed
-        shutil.rmtree(leftover)
-    for folder in sorted(run.glob("checkpoints/step-*"), reverse=True):
-        if is_whole(folder):
-            return folder
-        aside = folder.with_name(f"damaged-{folder.name}")
-        say(f"The checkpoint {folder} is damaged: going back to the one before it, or to the start. It is now {aside}.")
-        remove_folder(aside)
-        folder.rename(aside)
-    return None
-
-
-def load(folder: Path, optimizer: AdamW, device: Device) -> Progress:
-    """Without FSDP only rank 0 reads, so it does not matter what the other hosts have in their folders."""
-    if device.sharded:
-        read_tensors(folder, optimizer.state)
-    else:
-        device.on_main(lambda: read_tensors(folder, optimizer.state))
-        device.copy_from_main([tensor.detach() for tensor in optimizer.state.values()])
-    optimizer.weights_changed()
-    return Progress(**device.on_main(lambda: read_state(folder)["progress"]))
-
-
-def prune(run: Path, progress: Progress, keep: int) -> None:
-    """Keeps the newest, and the one with the least validation loss."""
-    folders = sorted(run.glob("checkpoints/step-*"))
-    losses = {path_of(run, row["step"]): row["val_loss"] for row in progress.validations}
-    best = min(folders, key=lambda folder: losses.get(folder, math.inf))
-    for folder in folders[:-keep]:
-        if folder != best or folder not in losses:
-            remove_folder(folder)
+    @contextmanager
+    def saving_on_failure(self, log: Log) -> Iterator[None]:
+        """Whatever goes wrong in here, the updates so far are kept, unless they are the cause."""
+        try:
+            yield
+        except Exception as error:
+            has_work = self.progress.step > max(0, self.saved_step) and not isinstance(error, NotFinite)
+            if has_work and self.device.world_size == 1:
+                with suppress(Exception):  # the first error is the one to show
+                    self.optimizer.zero_grad()
+                    self.save(log)
+                    log.note(f"Saved step {self.progress.step}. Repeating the command goes on from there.")
+            raise

@@ -1,34 +1,36 @@
-"""Claims a run folder for one job, and decides whether what is in it is this run."""
+"""The run folder: where each of its files lies, and which job may write there."""
 
 import json
-import platform
 import secrets
 import shutil
-import sys
 import time
-from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import FileLock, Timeout
 
-from config import Options
 from device import Device
-from pretrained.checkpoint_files import FORMAT_VERSION, check_version
+from model import GPTConfig
+from pretrained.architectures import tensor_shapes
+from pretrained.checkpoint_files import check_version
+from training.settings import check_same_run
 from util import UserError, read_json, write_atomically
 
-OURS = "config.json metrics.jsonl summary.json checkpoints model adapter model_finetune.pth loss.png tensorboard"
-LIBRARIES = ("torch", "torch_qaic", "numpy", "pyarrow", "tiktoken", "tokenizers", "safetensors", "triton")
-CHANGE_THE_RESULT = """batch_size max_steps learning_rate schedule warmup_steps weight_decay grad_clip beta1 beta2 seed
-    dropout use_peft lora_rank lora_alpha lora_targets lora_dropout patience add_tokens rope_scale
-    n_layer n_embd n_head block_size"""
-# These may differ, since a file can move. They are named only beside a difference that matters.
-EXPLAIN = """init tokenizer dataset val_dataset val_size template context_length columns truncate train_on_prompt
-    num_epochs"""
+NAMES = {
+    "config": "config.json",
+    "metrics": "metrics.jsonl",
+    "summary": "summary.json",  # marks the run as finished
+    "checkpoints": "checkpoints",
+    "model": "model",
+    "adapter": "adapter",
+    "state_dict": "model_finetune.pth",
+    "plot": "loss.png",
+    "tensorboard": "tensorboard",
+}
 
 
-def new_run_folder() -> str:
+def new_folder() -> Path:
     stamp = time.strftime("%Y-%m-%d-%H%M%S")
     for attempt in count():
         folder = Path("runs", f"{stamp}-{attempt}" if attempt else stamp)
@@ -37,74 +39,86 @@ def new_run_folder() -> str:
             break
         except FileExistsError:
             continue
-    return str(folder)
+    return folder
 
 
-def lock(folder: Path) -> BaseFileLock:
-    """The system drops the lock with the process that holds it, however that ends."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        held = FileLock(folder / ".lock", timeout=0)
-        held.acquire()
-        (folder / ".launch").write_text(secrets.token_hex())
-    except Timeout as error:
-        raise UserError(f"another job is running in {folder}; wait for it, or choose another --output_dir") from error
-    except OSError as error:
-        raise UserError(f"cannot write to {folder} ({error.strerror}); choose another --output_dir") from error
-    return held
+class RunFolder:
+    """`run["model"]` is a path in it. Nothing is made on disk before `claim`."""
 
+    def __init__(self, output_dir: str | None, device: Device) -> None:
+        self.path, self.is_new, self.device = Path(output_dir or ""), not output_dir, device
+        self.lock: Any = None
 
-def check_shared(folder: Path, device: Device) -> None:
-    launch = folder / ".launch"
-    if len(set(device.gather(launch.exists() and launch.read_text()))) > 1:
-        raise UserError(f"under FSDP every rank writes to {folder}, and the hosts do not share it; use a shared folder")
+    def __enter__(self) -> "RunFolder":
+        return self
 
+    def __exit__(self, *error: object) -> None:
+        if self.lock:
+            self.lock.release()
 
-def check_room(folder: Path, needed: int) -> None:
-    if (free := shutil.disk_usage(folder).free) < needed:
-        raise UserError(
-            f"the finished model needs {needed / 1e6:,.0f} MB and the disk of {folder} has {free / 1e6:,.0f} MB of "
-            "space left; free some, or choose another --output_dir"
-        )
+    def __getitem__(self, name: str) -> Path:
+        return self.path / NAMES[name]
 
+    def checkpoint(self, step: int) -> Path:
+        return self["checkpoints"] / f"step-{step:08d}"
 
-def describe(options: Options, fingerprints: dict[str, str], device: Device) -> dict[str, Any]:
-    versions = {name: getattr(sys.modules[name], "__version__", None) for name in LIBRARIES if name in sys.modules}
-    described = {"format_version": FORMAT_VERSION, **asdict(options), "fingerprints": fingerprints}
-    described |= {"versions": {"python": platform.python_version(), **versions}}
-    described |= {"hardware": {"device": device.describe(), "ranks": device.world_size}}
-    return json.loads(json.dumps(described))  # as it will read back
+    def checkpoints(self) -> list[Path]:
+        return sorted(self["checkpoints"].glob("step-*"))
 
+    def claim(self, settings: dict[str, Any], config: GPTConfig) -> None:
+        """Locks the folder, and writes config.json there, or checks that it describes the same run."""
+        if self.is_new:
+            self.path = self.device.on_main(new_folder)
+        self.settings: dict[str, Any] = settings | {"output_dir": str(self.path)}
+        with self.device.failing_together():
+            if self.device.rank == 0:
+                self.take_lock()
+                self.start_or_match()
+                self.check_room(config)
+        if self.device.splits_model:
+            launch = self.path / ".launch"
+            if len(set(self.device.gather(launch.exists() and launch.read_text()))) > 1:
+                raise UserError(f"every rank needs {self.path}, and the hosts do not share it; use a shared folder")
 
-def add_to_config(folder: Path, **resolved: Any) -> None:
-    write_atomically(folder / "config.json", json.dumps(read_json(folder / "config.json") | resolved, indent=2) + "\n")
-
-
-def start_or_match(folder: Path, now: dict[str, Any]) -> None:
-    """Writes config.json for a new run. For an old one, refuses whatever would change its result."""
-    path = folder / "config.json"
-    before = read_json(path) if path.exists() else {}
-    check_version(path, before)
-    if "fingerprints" not in before:
-        if taken := [name for name in OURS.split() if (folder / name).exists()]:
+    def take_lock(self) -> None:
+        """The system drops the lock with the process that holds it, however that ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.lock = FileLock(self.path / ".lock", timeout=0)
+            self.lock.acquire()
+            (self.path / ".launch").write_text(secrets.token_hex())
+        except Timeout as error:
             raise UserError(
-                f"{folder} is not a run, and its {taken[0]} would be overwritten; choose another --output_dir"
+                f"another job is running in {self.path}; wait for it, or choose another --output_dir"
+            ) from error
+        except OSError as error:
+            raise UserError(f"cannot write to {self.path} ({error.strerror}); choose another --output_dir") from error
+
+    def start_or_match(self) -> None:
+        stored = read_json(self["config"]) if self["config"].exists() else {}
+        check_version(self["config"], stored)
+        if "fingerprints" in stored:
+            return check_same_run(self.path, stored, self.settings)
+        if taken := [NAMES[name] for name in NAMES if self[name].exists()]:
+            raise UserError(
+                f"{self.path} is not a run, and its {taken[0]} would be overwritten; choose another --output_dir"
             )
-        return write_atomically(path, json.dumps(now, indent=2) + "\n")
+        self.write("config", self.settings)
 
-    def changes(names: str) -> list[str]:
-        return [
-            f"{name} was {before[name]} and is now {now[name]}"
-            for name in names.split()
-            if name in before and before[name] != now[name]
-        ]
+    def check_room(self, config: GPTConfig) -> None:
+        needed = sum(4 * shape.numel() for shape in tensor_shapes(config).values())
+        if not self["summary"].exists() and (free := shutil.disk_usage(self.path).free) < needed:
+            raise UserError(
+                f"the finished model needs {needed / 1e6:,.0f} MB and the disk of {self.path} has {free / 1e6:,.0f} "
+                "MB of space left; free some, or choose another --output_dir"
+            )
 
-    differences = [
-        f"the {what} differs" for what, old in before["fingerprints"].items() if now["fingerprints"][what] != old
-    ]
-    differences += changes(CHANGE_THE_RESULT + " eval_interval" * bool(now["patience"]))
-    if differences:
-        raise UserError(
-            f"{folder} holds another run: {'; '.join(differences + changes(EXPLAIN))}. "
-            "Repeat its command to resume it, choose another --output_dir, or delete it"
-        )
+    def write(self, name: str, content: dict[str, Any]) -> None:
+        write_atomically(self[name], json.dumps(content, indent=2) + "\n")
+
+    def record(self, **found: Any) -> None:
+        """Adds to config.json what this launch has found out about the machine."""
+        self.device.on_main(lambda: self.write("config", read_json(self["config"]) | found))
+
+    def summary(self) -> dict[str, Any] | None:
+        return self.device.on_main(lambda: read_json(self["summary"]) if self["summary"].exists() else None)

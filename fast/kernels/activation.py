@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model import Activation
+
 BLOCK = 1024
 
 
@@ -62,6 +64,6 @@ class Activate(torch.autograd.Function):
         return dx, None
 
 
-def activate(kind: str, x: Tensor) -> Tensor:
-    """The twin of Activation.forward."""
-    return Activate.apply(x.contiguous(), kind)
+class FusedActivation(Activation):
+    def forward(self, x: Tensor) -> Tensor:
+        return Activate.apply(x.contiguous(), self.kind)

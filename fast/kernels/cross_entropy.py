@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fast.head import ChunkedCrossEntropy
+
 
 @triton.jit(do_not_specialize_on_alignment=["targets"])
 def cross_entropy_kernel(
@@ -22,23 +24,24 @@ def cross_entropy_kernel(
         new_peak = tl.maximum(peak, tl.max(x))
         total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(x - new_peak))
         peak = new_peak
-    log_total = peak + tl.log(total)
+    logsumexp = peak + tl.log(total)
     chosen = tl.load(logits + tl.maximum(target, 0)).to(tl.float32)
-    tl.store(losses + row, tl.where(target >= 0, log_total - chosen, 0.0))
+    tl.store(losses + row, tl.where(target >= 0, logsumexp - chosen, 0.0))
     tl.debug_barrier()  # every thread has read the target's logit before one overwrites it
     weight = tl.where(target >= 0, tl.load(scale), 0.0)
     for start in range(0, VOCAB, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         probability = tl.exp(
-            tl.where(ids < VOCAB, tl.load(logits + ids, ids < STRIDE).to(tl.float32) - log_total, -1e30)
+            tl.where(ids < VOCAB, tl.load(logits + ids, ids < STRIDE).to(tl.float32) - logsumexp, -1e30)
         )
         tl.store(logits + ids, tl.where(ids == target, probability - 1, probability) * weight, ids < STRIDE)
 
 
-def softmax_gradient(logits: Tensor, targets: Tensor, scale: Tensor | None) -> Tensor:
-    """The twin of fast.head.softmax_gradient. What lies between the rows of `logits` is overwritten too."""
-    losses = torch.empty(len(logits), device=logits.device)
-    scale = losses.new_zeros(()) if scale is None else scale
-    shape = (logits.stride(0), logits.size(1))
-    cross_entropy_kernel[(len(logits),)](logits, targets, losses, scale, *shape, BLOCK=8192, num_warps=16)
-    return losses.sum()
+class TritonCrossEntropy(ChunkedCrossEntropy):
+    def softmax_gradient(self, logits: Tensor, targets: Tensor, scale: Tensor | None) -> Tensor:
+        """What lies between the rows of `logits` is set to zero."""
+        losses = torch.empty(len(logits), device=logits.device)
+        scale = losses.new_zeros(()) if scale is None else scale
+        shape = (logits.stride(0), logits.size(1))
+        cross_entropy_kernel[(len(logits),)](logits, targets, losses, scale, *shape, BLOCK=8192, num_warps=16)
+        return losses.sum()

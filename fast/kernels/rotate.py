@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model import Rotate
+
 
 @triton.jit
 def rotate_kernel(
@@ -46,6 +48,6 @@ class Rotation(torch.autograd.Function):
         return turn(gradients[0].contiguous(), cos, sin, -1.0), None, None
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """The twin of Rotate.forward."""
-    return Rotation.apply(x, cos.contiguous(), sin.contiguous())
+class FusedRotate(Rotate):
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return Rotation.apply(x, cos.contiguous(), sin.contiguous())
