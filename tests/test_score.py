@@ -91,7 +91,9 @@ def test_shots_come_before_each_prompt_and_are_never_scored(peer, run):
     (shot,) = (row for row in ROWS if row["question"] not in [row["prompt"] for row in read_rows()])
     before = [system, user_message(shot["question"]), {"role": "assistant", "content": shot["answer"]}]
     assert figures["examples"] == 12
-    assert figures["loss"] == pytest.approx(their_loss(peer, load("model").template, [r for r in ROWS if r != shot], before))
+    assert figures["loss"] == pytest.approx(
+        their_loss(peer, load("model").template, [r for r in ROWS if r != shot], before)
+    )
 
 
 def test_a_prepared_folder_takes_its_shots_from_training(run):

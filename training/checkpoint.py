@@ -21,8 +21,8 @@ from pretrained.checkpoint_files import FORMAT_VERSION, checksums, is_whole, rea
 from pretrained.lora import trained_adapter
 from pretrained.read import Weights
 from pretrained.template import Template
-from pretrained.tensor_files import write_safetensors
 from pretrained.write import write_description
+from training.checkpoint_tensors import write_tensors
 from training.log import Log
 from training.progress import Progress
 from training.recipe import Recipe
@@ -121,7 +121,7 @@ class Checkpoints:
         self.progress.metrics_bytes = self.device.on_main(log.sync)
         try:
             self.device.on_main(lambda: start_draft(folder))
-            (self.write_shards if self.device.splits_model else self.write_whole)(draft_of(folder))
+            write_tensors(draft_of(folder), self.state, self.parallel)
             self.device.on_main(lambda: self.seal(folder, weights))
         except UserError as error:
             shutil.rmtree(draft_of(folder), ignore_errors=True)
@@ -131,22 +131,6 @@ class Checkpoints:
         self.device.on_main(self.prune)
         self.saved_step, self.saved_at = self.progress.step, time.monotonic()
         self.save_seconds = self.saved_at - started
-
-    def write_whole(self, draft: Path) -> None:
-        with self.device.failing_together():
-            for kind in ("weight", "mean", "square") if self.device.rank == 0 else ():  # the host holds one at a time
-                tensors = {name: x.detach().cpu() for name, x in self.state.items() if name.startswith(kind)}
-                write_safetensors(draft / f"{kind}s.safetensors", tensors)
-
-    def write_shards(self, draft: Path) -> None:
-        """As safetensors, because torch.distributed.checkpoint's own format is a pickle."""
-        import torch.distributed.checkpoint as dcp
-
-        try:
-            writer = dcp.HuggingFaceStorageWriter(str(draft), save_distributed=True)
-            dcp.save(self.state, storage_writer=writer, process_group=self.device.hosts)
-        except dcp.CheckpointException as error:
-            raise UserError(str(next(iter(error.failures.values()))[0])) from error
 
     def seal(self, folder: Path, weights: Weights) -> None:
         """Adds what `--init` needs beside the tensors, and the checksums, and gives the draft its name."""
