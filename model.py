@@ -1,8 +1,9 @@
-"""The GPT. One definition covers GPT-2 and the Llama family, chosen by config. It imports only torch."""
+"""The GPT. One definition covers GPT-2, the Llama family, Phi and Gemma, chosen by config. It imports only torch."""
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, NamedTuple
 
 import torch
@@ -44,18 +45,26 @@ class GPTConfig:
     norm: Literal["layer", "rms"] = "layer"
     norm_eps: float = 1e-5
     qk_norm: bool = False
-    activation: Literal["gelu_tanh", "gelu", "swiglu"] = "gelu_tanh"
+    post_norms: bool = False  # each branch's output is normalised too
+    activation: Literal["gelu_tanh", "gelu", "swiglu", "geglu"] = "gelu_tanh"
     tied_head: bool = True
+    scaled_embedding: bool = False  # by the root of n_embd
     rope_theta: float | None = None  # None: learned positions
-    rope_scale: float = 1.0  # slows every rotation, or with `rope_band` the slow ones only
-    rope_band: tuple[float, float, int] | None = None  # Llama 3: (low turns, high turns, original context)
+    rope_slowdowns: tuple[float, ...] = ()  # divide the frequencies, one a pair; pairs beyond these do not rotate
+    rope_gain: float = 1.0  # multiplies what is rotated
+    short_context: int | None = None  # LongRoPE: a sequence that is longer takes the slowdowns below
+    long_rope_slowdowns: tuple[float, ...] = ()
+    no_rope_layers: tuple[int, ...] = ()  # the blocks that do not rotate
     window: int | None = None  # sliding attention: a token sees this many positions, its own among them
     window_layers: tuple[int, ...] = ()  # the blocks that have the window
+    window_rope_theta: float | None = None  # if those rotate by a theta of their own, with no slowdown
+    architecture: str = "gpt2"  # transformers' name for it, which gives the tensors' names in files
 
     def __post_init__(self) -> None:
         self.n_kv_head = self.n_kv_head or self.n_head
         self.head_size = self.head_size or self.n_embd // self.n_head
         self.n_hidden = self.n_hidden or 4 * self.n_embd
+        self.rope_slowdowns = self.rope_slowdowns or (1.0,) * (self.head_size // 2)
 
 
 def can_see(query_position: Tensor, key_position: Tensor, window: int | None) -> Tensor:
@@ -80,23 +89,18 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, layer: Layer) -> Tensor:
     return sdpa(q, k, v, mask, layer.dropout)
 
 
-def rotary_frequencies(config: GPTConfig, device: torch.device) -> Tensor:
-    assert config.rope_theta
-    exponents = torch.arange(0, config.head_size, 2, device=device, dtype=torch.float32) / config.head_size
-    frequencies = 1.0 / torch.pow(config.rope_theta, exponents)
-    if not config.rope_band:
-        return frequencies / config.rope_scale
-    low, high, original_context = config.rope_band
-    turns = frequencies * original_context / (2 * math.pi)
-    unscaled_share = ((turns - low) / (high - low)).clamp(0, 1)
-    return torch.lerp(frequencies / config.rope_scale, frequencies, unscaled_share)
+@cache  # so that a step copies nothing from the host
+def rotary_frequencies(theta: float, slowdowns: tuple[float, ...], device: torch.device) -> Tensor:
+    exponents = torch.arange(len(slowdowns), dtype=torch.float32) / len(slowdowns)
+    return (1.0 / torch.pow(theta, exponents) / torch.tensor(slowdowns)).to(device)
 
 
 class Rotate(nn.Module):
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # (B, T, heads, head_size), (B, T, 1, half)
-        a, b = x.chunk(2, dim=-1)
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # (B, T, heads, head_size), (B, T, 1, pairs)
+        pairs = cos.size(-1)
+        a, b, unrotated = x.split([pairs, pairs, x.size(-1) - 2 * pairs], dim=-1)
         cos, sin = cos.to(x.dtype), sin.to(x.dtype)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, unrotated], dim=-1)
 
 
 class Norm(nn.Module):
@@ -121,9 +125,9 @@ class Activation(nn.Module):
         self.kind = config.activation
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.kind == "swiglu":
+        if self.kind in ("swiglu", "geglu"):
             gate, up = x.chunk(2, dim=-1)
-            return F.silu(gate) * up
+            return (F.silu(gate) if self.kind == "swiglu" else F.gelu(gate, approximate="tanh")) * up
         return F.gelu(x, approximate="tanh" if self.kind == "gelu_tanh" else "none")
 
 
@@ -137,13 +141,13 @@ class SelfAttention(nn.Module):
         self.c_proj = nn.Linear(config.n_head * config.head_size, config.n_embd, config.bias)
         self.q_norm = Norm(config, config.head_size) if config.qk_norm else None
         self.k_norm = Norm(config, config.head_size) if config.qk_norm else None
-        self.rotate = Rotate()
+        self.rotate = None if number in config.no_rope_layers else Rotate()
 
     def forward(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
         q, k, v = self.c_attn(x).unflatten(-1, (-1, self.head_size)).split(self.heads, dim=2)
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
-        if rotation:
+        if rotation and self.rotate:
             q, k = self.rotate(q, *rotation), self.rotate(k, *rotation)
         layer = Layer(self.number, self.window, self.dropout if self.training else 0.0)
         return self.c_proj(attend(q, k, v, layer).flatten(2))
@@ -152,7 +156,7 @@ class SelfAttention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        halves = 2 if config.activation == "swiglu" else 1  # gate and up are one matrix
+        halves = 2 if config.activation in ("swiglu", "geglu") else 1  # gate and up are one matrix
         self.c_fc = nn.Linear(config.n_embd, halves * config.n_hidden, config.bias)
         self.activation = Activation(config)
         self.c_proj = nn.Linear(config.n_hidden, config.n_embd, config.bias)
@@ -168,11 +172,13 @@ class Block(nn.Module):
         self.attn = SelfAttention(config, number)
         self.ln_2 = Norm(config, config.n_embd)
         self.mlp = MLP(config)
+        self.post_ln_1 = Norm(config, config.n_embd) if config.post_norms else nn.Identity()
+        self.post_ln_2 = Norm(config, config.n_embd) if config.post_norms else nn.Identity()
         self.drop = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        x = x + self.drop(self.attn(self.ln_1(x), rotation, attend))
-        x = x + self.drop(self.mlp(self.ln_2(x)))
+        x = x + self.drop(self.post_ln_1(self.attn(self.ln_1(x), rotation, attend)))
+        x = x + self.drop(self.post_ln_2(self.mlp(self.ln_2(x))))
         return x
 
 
@@ -213,19 +219,31 @@ class GPT(nn.Module):
 
     def embed(self, idx: Tensor, positions: Tensor) -> Tensor:
         x = self.transformer.wte(idx).float()  # the residual stream is float32 at any precision
+        if self.config.scaled_embedding:
+            x = x * math.sqrt(self.config.n_embd)
         if self.transformer.wpe:
             x = x + self.transformer.wpe(positions)
         return self.transformer.drop(x)
 
-    def rotation(self, positions: Tensor) -> Rotation:
-        if not self.config.rope_theta:
+    def rotation(self, positions: Tensor, windowed: bool = False) -> Rotation:
+        config, device = self.config, positions.device
+        if not config.rope_theta:
             return None
-        angles = positions[:, :, None, None] * rotary_frequencies(self.config, positions.device)
-        return angles.cos(), angles.sin()
+        frequencies = rotary_frequencies(config.rope_theta, config.rope_slowdowns, device)
+        if windowed and config.window_rope_theta:
+            frequencies = rotary_frequencies(config.window_rope_theta, (1.0,) * len(frequencies), device)
+        if config.short_context:
+            is_long = positions.amax(dim=1)[:, None, None, None] >= config.short_context
+            slower = rotary_frequencies(config.rope_theta, config.long_rope_slowdowns, device)
+            frequencies = torch.where(is_long, slower, frequencies)
+        angles = positions[:, :, None, None] * frequencies
+        return config.rope_gain * angles.cos(), config.rope_gain * angles.sin()
 
     def run_blocks(self, blocks: Iterable[nn.Module], x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        rotation = self.rotation(positions)
+        usual = self.rotation(positions)
+        windowed = self.rotation(positions, windowed=True) if self.config.window_rope_theta else usual
         for number, block in enumerate(blocks):
+            rotation = windowed if block.get_submodule("attn").window else usual
             if self.training and self.checkpoint_every and number % self.checkpoint_every == 0:
                 x = checkpoint(block, x, rotation, attend, use_reentrant=False)
             else:

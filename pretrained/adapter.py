@@ -11,7 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from model import GPTConfig
-from pretrained.architectures import is_in_a_block, split_rows, their_matrices
+from pretrained.architectures import architecture_of, is_in_a_block, split_rows, their_matrices, usual_spelling
 from pretrained.hub import is_hub_name, split_revision
 from pretrained.tensor_files import open_file, write_safetensors
 from util import UserError, read_json
@@ -95,7 +95,8 @@ def read_adapter(config_file: Path, tensor_file: Path) -> Adapter:
     settings = read_json(config_file)
     check_settings(config_file, settings)
     base, token_ids = settings["base_model_name_or_path"], settings.get("trainable_token_indices") or []
-    tensors = {name.removeprefix(PREFIX): read().float().clone() for name, read in open_file(tensor_file)[0].items()}
+    stored = open_file(tensor_file)[0]
+    tensors = {usual_spelling(name.removeprefix(PREFIX)): read().float().clone() for name, read in stored.items()}
     of_base = {}
     if tensor_file.suffix == ".safetensors":
         with safe_open(tensor_file, "pt") as file:
@@ -122,7 +123,7 @@ def write_adapter(folder: Path, adapter: Adapter, config: GPTConfig) -> None:
         "lora_alpha": adapter.alpha,
         "lora_dropout": adapter.dropout,
         "target_modules": adapter.layers,
-        "fan_in_fan_out": not config.rope_theta,
+        "fan_in_fan_out": architecture_of(config).transposed,
         "trainable_token_indices": dict.fromkeys(tables, adapter.token_ids) or None,
     }
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2))

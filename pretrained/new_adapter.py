@@ -9,6 +9,7 @@ from config import LoraOptions
 from pretrained.adapter import ROWS, A, Adapter, B
 from pretrained.architectures import is_in_a_block, their_layers, their_matrices
 from pretrained.hub import split_revision
+from pretrained.model_config import language_model_of
 from pretrained.read import TABLES, Weights, generator_for, merged
 from pretrained.template import Template
 from util import UserError, say
@@ -45,7 +46,7 @@ def with_adapter(weights: Weights, options: LoraOptions, template: Template) -> 
     if not options.use_peft:
         return merged(weights)
     token_ids = list(template.tokenizer.added_ids)  # frozen, their rows could not be learnt
-    own_stops = weights.hf_config.get("eos_token_id", template.stop_ids)
+    own_stops = language_model_of(weights.hf_config).get("eos_token_id", template.stop_ids)
     is_new_stop = template.stop_ids[0] not in [*(own_stops if isinstance(own_stops, list) else [own_stops]), *token_ids]
     if is_new_stop and options.lora_train_stop:
         token_ids.append(template.stop_ids[0])

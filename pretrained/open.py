@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from config import LoraOptions, ModelOptions
-from pretrained.architectures import sliding_window
 from pretrained.hub import model_folder
 from pretrained.read import Weights, open_weights, random_weights, with_new_tokens, with_rope_scale
 from pretrained.tokenizer import Tokenizer, load_tokenizer
@@ -49,10 +48,15 @@ def open_pretrained(init: str, options: ModelOptions) -> tuple[Weights, Tokenize
     weights = with_new_tokens(weights, tokenizer.added_ids)
     if options.rope_scale:
         weights = with_rope_scale(weights, options.rope_scale)
-    limit, window = weights.config.block_size, sliding_window(weights.hf_config)
-    if (context := options.context_length or limit) > limit:
-        raise UserError(f"context_length is {context} and {init} has {limit} positions; lower it, or see --rope_scale")
-    if window and context > window:
-        raise UserError(f"sliding window attention is not implemented; pass --context_length {window} or less")
-    weights.config = replace(weights.config, block_size=min(limit, window or limit))
+    context_of(weights, options)  # refuses one that is too long
     return weights, tokenizer
+
+
+def context_of(weights: Weights, options: ModelOptions) -> int:
+    """The longest example or conversation, in tokens."""
+    limit = weights.config.block_size
+    if (context := options.context_length or limit) > limit:
+        raise UserError(
+            f"context_length is {context} and the model has {limit} positions; lower it, or see --rope_scale"
+        )
+    return context

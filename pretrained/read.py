@@ -1,6 +1,5 @@
 """What `--init` names -> a config and its tensors, under our names. Loading is strict."""
 
-import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -14,13 +13,14 @@ from config import ModelOptions
 from model import GPTConfig, initial_weight
 from pretrained import architectures, checkpoint_files
 from pretrained.adapter import Adapter, read_adapter
+from pretrained.architectures import NOT_WEIGHTS, VISION_WEIGHTS, from_theirs, their_names, usual_spelling
 from pretrained.hub import find_file, full_name, model_folder, split_revision
+from pretrained.model_config import read_config, with_linear_rope
 from pretrained.tensor_files import PickledConfig, Stored, fingerprint, open_file, while_unchanged
 from pretrained.tokenizer_files import fetch_small_files
-from util import UserError, read_json, say
+from util import UserError, read_json, say, say_once
 
 TABLES = ("transformer.wte.weight", "lm_head.weight")  # the tensors with one row a token
-NOT_WEIGHTS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
 
 
 @dataclass
@@ -62,10 +62,6 @@ def check_names(source: object, expected: set[str], stored: Stored) -> None:
             raise UserError(f"{source} {problem} tensor {min(names)}{more}; it is not a whole model of a known kind")
 
 
-def with_gpt2_prefix(name: str) -> str:
-    return f"transformer.{name}" if name.startswith(("wte.", "wpe.", "h.", "ln_f.")) else name
-
-
 def has_own_head(stored: Stored, embedding: str) -> bool:
     both = "lm_head.weight" in stored and embedding in stored
     return both and not torch.equal(stored["lm_head.weight"](), stored[embedding]())
@@ -86,26 +82,25 @@ def weight_files(name: str) -> list[Path]:
 def open_hugging_face(name: str, config_file: Path) -> Weights:
     hf_config = read_json(config_file)
     try:
-        config = architectures.read_config(hf_config)
+        config = read_config(hf_config)
     except KeyError as error:
         raise UserError(f"the config.json of {name} lacks {error}") from error
     small_files = fetch_small_files(name)  # before the weights, so that a cache which has those has everything
     if not (files := weight_files(name)):
         raise UserError(f"{name} holds neither model.safetensors nor pytorch_model.bin; copy or download it again")
-    stored = {with_gpt2_prefix(key): read for file in files for key, read in open_file(file)[0].items()}
-
-    def their_names(ours: str) -> list[str]:
-        layer, _, kind = ours.rpartition(".")
-        return [f"{part}.{kind}" for part in architectures.their_layers(config, layer)]
+    stored = {usual_spelling(key): read for file in files for key, read in open_file(file)[0].items()}
+    if config.architecture == "gemma3":
+        say_once(f"Only the language model of {name} is used and saved, so the result cannot read images.")
+        stored = {key: read for key, read in stored.items() if not VISION_WEIGHTS.match(key)}
 
     def read(ours: str) -> Tensor:
-        parts = [stored[theirs]() for theirs in their_names(ours)]
-        tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return tensor.T if architectures.is_transposed(config, ours) else tensor
+        return from_theirs(config, ours, [stored[theirs]() for theirs in their_names(config, ours)])
 
-    config.tied_head = config.tied_head and not has_own_head(stored, their_names(TABLES[0])[0])
-    check_names(name, {theirs for ours in architectures.tensor_shapes(config) for theirs in their_names(ours)}, stored)
-    has_tokenizer = config.rope_theta or find_file(name, "tokenizer.json") or find_file(name, "vocab.json")
+    config.tied_head = config.tied_head and not has_own_head(stored, their_names(config, TABLES[0])[0])
+    check_names(
+        name, {theirs for ours in architectures.tensor_shapes(config) for theirs in their_names(config, ours)}, stored
+    )
+    has_tokenizer = config.architecture != "gpt2" or find_file(name, "tokenizer.json") or find_file(name, "vocab.json")
     tokenizer = name if has_tokenizer else "gpt2"
     identity = fingerprint([config_file, *files])
     return Weights(
@@ -116,7 +111,7 @@ def open_hugging_face(name: str, config_file: Path) -> Weights:
 def open_checkpoint_file(path: Path, n_head: int | None) -> Weights:
     """A bare state dict, or nanoGPT's or build-nanogpt's checkpoint. The sizes are read off the tensors."""
     in_file, beside = open_file(path)
-    stored = {with_gpt2_prefix(name): read for name, read in in_file.items()}
+    stored = {usual_spelling(name): read for name, read in in_file.items()}
     sizing = ("transformer.wte.weight", "transformer.wpe.weight", "transformer.h.0.mlp.c_fc.weight")
     if not stored.keys() >= set(sizing):
         raise UserError(f"{path} lacks GPT-2's tensors, such as {sizing[0]}; for other models give their whole folder")
@@ -141,7 +136,7 @@ def open_checkpoint_file(path: Path, n_head: int | None) -> Weights:
     check_heads(config)
     check_names(path, set(architectures.tensor_shapes(config)), stored)
     flipped = {name for name in stored if transposed and architectures.is_transposed(config, name)}
-    ours = {name: with_gpt2_prefix(name) for name in in_file if not NOT_WEIGHTS.fullmatch(name)}
+    ours = {name: usual_spelling(name) for name in in_file if not NOT_WEIGHTS.fullmatch(name)}
     return Weights(
         config,
         while_unchanged([path], lambda name: stored[name]().T if name in flipped else stored[name]()),
@@ -152,8 +147,11 @@ def open_checkpoint_file(path: Path, n_head: int | None) -> Weights:
 
 
 def open_own_checkpoint(folder: Path) -> Weights:
-    config = GPTConfig(**checkpoint_files.read_state(folder)["model"])
     files, hf_config = sorted(folder.glob("*.safetensors")), read_json(folder / "config.json")
+    has_biases = checkpoint_files.read_state(folder)["model"][
+        "bias"
+    ]  # a GPT-2's config.json cannot say that it has none
+    config = replace(read_config(hf_config), bias=has_biases)
     read = while_unchanged(files, checkpoint_files.weight_reader(folder, architectures.tensor_shapes(config)))
     name = str(folder.resolve())
     return Weights(config, read, name, fingerprint(files), str(folder), hf_config, small_files=fetch_small_files(name))
@@ -227,11 +225,9 @@ def with_new_tokens(weights: Weights, ids: list[int]) -> Weights:
 
 
 def with_rope_scale(weights: Weights, scale: float) -> Weights:
-    config = weights.config
-    if not config.rope_theta or config.rope_band:
-        raise UserError("rope_scale needs plain rotary positions, and this model's are learned or scaled already")
-    block_size = round(config.block_size * scale / config.rope_scale)
-    return replace(weights, config=replace(config, rope_scale=scale, block_size=block_size))
+    hf_config = with_linear_rope(weights.hf_config, scale)
+    config = replace(read_config(hf_config), vocab_size=weights.config.vocab_size, tied_head=weights.config.tied_head)
+    return replace(weights, config=config, hf_config=hf_config)
 
 
 def merged(weights: Weights) -> Weights:

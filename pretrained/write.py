@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from pretrained.adapter import A, write_adapter
-from pretrained.architectures import tensor_shapes, their_layers, to_theirs, write_config
+from pretrained.architectures import tensor_shapes, text_only, their_layers, to_theirs
+from pretrained.model_config import write_config
 from pretrained.read import Weights
 from pretrained.template import Template
 from pretrained.tensor_files import write_safetensors
@@ -25,7 +26,7 @@ def write_description(folder: Path, weights: Weights, template: Template, dtype:
         write_adapter(folder, weights.adapter, weights.config)
         if not weights.adapter.rope_scale:  # the one change to the base that PEFT's own files cannot hold
             return
-    config, stop = write_config(weights.config, weights.hf_config), template.stop_ids[0]
+    config, stop = write_config(text_only(weights.config), weights.hf_config), template.stop_ids[0]
     config.setdefault("bos_token_id", template.tokenizer.whole_tokens.get(template.tokenizer.bos, stop))
     if not (isinstance(config.get("eos_token_id"), list) and stop in config["eos_token_id"]):
         config["eos_token_id"] = stop
@@ -55,7 +56,7 @@ def rounded(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def write_model(folder: Path, weights: Weights, template: Template, dtype: torch.dtype = torch.float32) -> None:
     """Reads each tensor once, in the order of `tensor_shapes`."""
-    config = weights.config
+    config = text_only(weights.config)
     shards = plan_shards(tensor_shapes(config), dtype)
     weight_map: dict[str, str] = {}
     total_size = 0

@@ -13,6 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tiny import (
     ARCHITECTURES,
+    ROOT,
     load_engine,
     logged,
     logits_of,
@@ -28,6 +29,7 @@ import pretrained.write
 from device import Device
 from inference.decoder import Decoder
 from model import GPT, GPTConfig
+from pretrained.read import open_weights
 from util import UserError, strip_state_prefix
 
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -95,7 +97,8 @@ def test_rope_scale_stretches_the_context():
     make_model("llama")
     make_rows()
     saved = reload(train("--learning_rate 0 --rope_scale 2 --context_length 1024") / "model")
-    assert saved.config.max_position_embeddings == 1024
+    assert saved.config.max_position_embeddings == 512  # vLLM multiplies it by the factor
+    assert load("run").config.block_size == 1024
     assert_same_logits(saved, stretched)
 
 
@@ -207,8 +210,7 @@ def test_new_tokens_start_at_the_mean_row_and_are_saved(architecture):
     ("changes", "named"),
     [
         ({"model_type": "gemma2"}, "gemma2"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "yarn"),
-        ({"sliding_window": 200}, "sliding window.*--context_length 200"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 4}}, "dynamic"),
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_hidden_layers": 3}, "lacks tensor model.layers.2"),
@@ -224,9 +226,11 @@ def test_what_is_not_implemented_or_does_not_fit_is_refused_by_name(changes, nam
         load()
 
 
-def test_a_window_that_the_context_does_not_reach_is_fine():
-    theirs = make_model("mistral", sliding_window=200)
-    assert_same_logits(load(flags="--context_length 200"), theirs, 200)
+def test_a_saved_model_keeps_the_context_beyond_its_window():
+    make_model("mistral", sliding_window=200)
+    make_rows()
+    saved = reload(train("--context_length 200 --max_steps 1") / "model").config
+    assert (saved.max_position_embeddings, saved.sliding_window) == (512, 200)
 
 
 def test_missing_cut_and_foreign_checkpoints():
@@ -240,3 +244,14 @@ def test_missing_cut_and_foreign_checkpoints():
     for init, cause in (cases | {"foreign.pth": "lacks GPT-2's", "base": "cut short", "empty": "not a model"}).items():
         with pytest.raises(UserError, match=cause):
             load(init)
+
+
+@pytest.mark.parametrize("run", ["llama", "fsdp"])
+def test_what_0_2_0_stored_opens_and_its_base_has_the_same_fingerprint(run):
+    stored = ROOT / "tests/stored/runs-v1"
+    base = open_weights(str(stored / "base"), options_for())
+    assert base.fingerprint == json.loads((stored / run / "config.json").read_text())["fingerprints"]["model"]
+    checkpoint = open_weights(str(stored / run), options_for())
+    assert checkpoint.config == base.config
+    change = checkpoint.read("lm_head.weight") - base.read("lm_head.weight")
+    assert 0 < change.abs().max() < 3e-3  # two updates at a rate of 1e-3
