@@ -5,7 +5,16 @@ from typing import Any
 
 from model import GPTConfig
 from pretrained import rope
-from pretrained.architectures import ARCHITECTURES, Architecture, Settings, architecture_of, has_rope
+from pretrained.architectures import architecture_of
+from pretrained.records import (
+    ARCHITECTURES,
+    Architecture,
+    Settings,
+    has_rope,
+    language_model_of,
+    unsupported,
+    with_defaults,
+)
 from util import UserError
 
 # These do not change a model's output: they are for training, generation or other programs. So are _private keys.
@@ -22,38 +31,8 @@ HARMLESS = """architectures model_type auto_map dtype torch_dtype transformers_v
     forced_bos_token_id forced_eos_token_id suppress_tokens begin_suppress_tokens"""
 ONLY_VALUES: Settings = dict.fromkeys(("add_cross_attention", "is_encoder_decoder", "tie_encoder_decoder"), False)
 ONLY_VALUES |= {"is_causal": True, "pruned_heads": {}}
-VISION_KEYS = "text_config vision_config boi_token_index eoi_token_index image_token_index mm_tokens_per_image"
 # These name code or a release that a saved model does not have, or cut a pipeline's answers to 50 tokens.
 STALE = ("auto_map", "transformers_version", "_name_or_path", "task_specific_params")
-
-
-def unsupported(what: str) -> UserError:
-    return UserError(f"{what} is not implemented; nanoSFT loads {', '.join(ARCHITECTURES)} models")
-
-
-def kind_of_model(settings: Settings) -> str:
-    """Names what we lack, for an architecture that has no record."""
-    text = settings | (settings.get("text_config") or {})
-    if any("expert" in name and value for name, value in text.items()):
-        return "a mixture of experts"
-    if {"linear_attention", "mamba", "conv"} & set(text.get("layer_types") or ()) or "state_size" in text:
-        return "linear attention"
-    return "a model for images" if "vision_config" in settings else "the architecture"
-
-
-def language_model_of(settings: Settings) -> Settings:
-    if settings.get("model_type") != "gemma3":
-        return settings
-    outer = {name: value for name, value in settings.items() if name not in VISION_KEYS.split()}
-    inner = settings.get("text_config") or {}
-    tokens = {name: value for name, value in outer.items() if name.endswith("_token_id") and value is not None}
-    return outer | inner | tokens | {"model_type": "gemma3"}
-
-
-def with_defaults(settings: Settings) -> Settings:
-    if settings.get("model_type") not in ARCHITECTURES:
-        raise unsupported(f"{kind_of_model(settings)} ({settings.get('model_type')})")
-    return ARCHITECTURES[settings["model_type"]].defaults | language_model_of(settings)
 
 
 def check_settings(settings: Settings, architecture: Architecture) -> None:
@@ -88,13 +67,6 @@ def check_rope(parameters: Settings, types: tuple[str, ...], may_be_partial: boo
         raise unsupported("partial_rotary_factor")
 
 
-def context_length(settings: Settings) -> int:
-    """The most tokens that the model of this config.json can read."""
-    settings = with_defaults(settings)
-    architecture = ARCHITECTURES[settings["model_type"]]
-    return rope.stretched_context(settings) if architecture.rope_types else settings[architecture.keys["block_size"]]
-
-
 def window_fields(settings: Settings, architecture: Architecture, config: GPTConfig) -> dict[str, Any]:
     window = settings.get("sliding_window") if settings.get("use_sliding_window", True) else None
     if types := settings.get("layer_types"):
@@ -112,7 +84,10 @@ def read_config(settings: Settings) -> GPTConfig:
     check_settings(settings, architecture)
     fields = {ours: settings[key] for ours, key in architecture.keys.items()}
     fields = {name: value for name, value in fields.items() if value is not None}  # GPTConfig derives those
-    fields |= {"activation": architecture.activations[fields["activation"]], "block_size": context_length(settings)}
+    fields |= {
+        "activation": architecture.activations[fields["activation"]],
+        "block_size": rope.context_length(settings),
+    }
     config = GPTConfig(architecture=settings["model_type"], **fields | architecture.always)
     if not architecture.rope_types:
         return config

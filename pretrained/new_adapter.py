@@ -9,8 +9,8 @@ from config import LoraOptions
 from pretrained.adapter import ROWS, A, Adapter, B
 from pretrained.architectures import is_in_a_block, their_layers, their_matrices
 from pretrained.hub import split_revision
-from pretrained.model_config import language_model_of
 from pretrained.read import TABLES, Weights, generator_for, merged
+from pretrained.records import language_model_of
 from pretrained.template import Template
 from util import UserError, say
 

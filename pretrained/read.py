@@ -17,6 +17,7 @@ from pretrained.architectures import NOT_WEIGHTS, VISION_WEIGHTS, from_theirs, t
 from pretrained.hub import find_file, full_name, model_folder, split_revision
 from pretrained.model_config import read_config, with_linear_rope
 from pretrained.tensor_files import PickledConfig, Stored, fingerprint, open_file, while_unchanged
+from pretrained.tokenizer import tokenizer_of
 from pretrained.tokenizer_files import fetch_small_files
 from util import UserError, read_json, say, say_once
 
@@ -100,11 +101,15 @@ def open_hugging_face(name: str, config_file: Path) -> Weights:
     check_names(
         name, {theirs for ours in architectures.tensor_shapes(config) for theirs in their_names(config, ours)}, stored
     )
-    has_tokenizer = config.architecture != "gpt2" or find_file(name, "tokenizer.json") or find_file(name, "vocab.json")
-    tokenizer = name if has_tokenizer else "gpt2"
     identity = fingerprint([config_file, *files])
     return Weights(
-        config, while_unchanged(files, read), full_name(name), identity, tokenizer, hf_config, small_files=small_files
+        config,
+        while_unchanged(files, read),
+        full_name(name),
+        identity,
+        tokenizer_of(name),
+        hf_config,
+        small_files=small_files,
     )
 
 

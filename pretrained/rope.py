@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from pretrained.architectures import Settings
+from pretrained.records import ARCHITECTURES, Settings, with_defaults
 
 ROPE_KEYS = ("rope_parameters", "rope_scaling", "original_max_position_embeddings")
 ORIGINAL = "original_max_position_embeddings"  # the context before it was stretched
@@ -52,9 +52,10 @@ def original_context(settings: Settings) -> int:
     return settings.get(ORIGINAL) or rope_of(settings).get(ORIGINAL) or settings["max_position_embeddings"]
 
 
-def stretched_context(settings: Settings) -> int:
-    """With linear and YaRN scaling, max_position_embeddings may be the context before it was stretched."""
-    rope, positions = rope_of(settings), settings["max_position_embeddings"]
+def context_length(settings: Settings) -> int:
+    """The most tokens that a config.json's model can read. Its key may give the context before it was stretched."""
+    settings = with_defaults(settings)
+    rope, positions = rope_of(settings), settings[ARCHITECTURES[settings["model_type"]].keys["block_size"]]
     if rope["rope_type"] == "linear" and "rope_local_base_freq" not in settings:  # Gemma's is stretched already
         return round(positions * rope["factor"])
     if rope["rope_type"] == "yarn" and rope.get("factor"):

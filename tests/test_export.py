@@ -104,7 +104,6 @@ def test_the_card_has_the_recipe_and_figures_and_no_local_path(tmp_path):
     make_rows()
     run = train(f"--init {tmp_path}/base --dataset {tmp_path}/rows.jsonl --use_peft --lora_rank 3")
     settings, summary = read_json(run / "config.json"), read_json(run / "summary.json")
-    write_model_card(run / "model", settings, summary)
     exported("--init run/adapter")
     card = huggingface_hub.ModelCard.load("out/README.md")
     assert tmp_path.name not in card.content and card.data.base_model is None

@@ -26,6 +26,7 @@ from tiny import (
 )
 from toy_tokenizer import CHATML
 
+import finetune
 from device import DataParallel, Device
 from inference.generate import generate
 from pretrained.build import build_model
@@ -260,3 +261,21 @@ def test_an_adapter_keeps_the_commit_of_its_hub_base(monkeypatch):
         shutil.rmtree("hub-cache")
         hub.new_launch()
         assert_same_logits(load(run / "adapter")[0], reload(run / "model"))
+
+
+def test_a_run_whose_base_is_replaced_saves_its_adapter_and_no_wrong_merge(monkeypatch):
+    make_model("llama")
+    make_rows()
+    expected = reload(train("--use_peft", "undisturbed") / "model")
+
+    def build_and_replace_the_base(*arguments, **settings):
+        model = build_model(*arguments, **settings)
+        make_model("llama", initializer_range=0.2)
+        return model
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="replaced or removed"):
+        patch.setattr(finetune, "build_model", build_and_replace_the_base)
+        train("--use_peft")
+    assert not Path("run/model").exists()
+    make_model("llama")
+    assert_same_logits(load("run/adapter")[0], expected)
