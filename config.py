@@ -17,7 +17,8 @@ OPENS_A_MODEL = RUNS_A_MODEL + EXPORT
 READS_EXAMPLES = PREPARE + FINETUNE + SCORE
 WRITES_PROMPTS = PREPARE + RUNS_A_MODEL
 EVERY = WRITES_PROMPTS + EXPORT
-METRICS = ("loss", "perplexity", "exact_match", "f1", "final_number", "hits@1", "hits@3", "hits@10")
+HITS = ("hits@1", "hits@3", "hits@10")
+METRICS = ("loss", "perplexity", "exact_match", "f1", "final_number", "accuracy", "macro_f1", *HITS)
 Switch = Literal["auto", "true", "false"]
 
 
@@ -162,14 +163,16 @@ class SamplingOptions(Common):
 @dataclass(frozen=True)
 class ScoringOptions(SamplingOptions):
     metrics: tuple[str, ...] = option(("loss",), FINETUNE + SCORE, ", ".join(METRICS))
-    candidates: str | None = option(None, FINETUNE + SCORE, "a file of the allowed answers or sources, one a line")
+    candidates: tuple[str, ...] = option((), RUNS_A_MODEL, "a file of the allowed answers, one a line; or SET=FILE")
     shots: int = option(0, SCORE, "worked examples to put before each prompt")
     predictions: str | None = option(None, SCORE, "write every prediction to this JSON Lines file")
     baseline: str | None = option(None, SCORE, "a second model to score beside the first")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "metrics", tuple(one_of("metrics", metric, METRICS) for metric in self.metrics))
+        parts = [metric.rpartition("=") for metric in self.metrics]  # SET=METRIC is for that set alone
+        metrics = tuple(set_name + equals + one_of("metrics", name, METRICS) for set_name, equals, name in parts)
+        object.__setattr__(self, "metrics", metrics)
 
 
 @dataclass(frozen=True)

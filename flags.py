@@ -123,17 +123,23 @@ def is_run(content: dict[str, Any]) -> bool:
     return "fingerprints" in content
 
 
+def stored_run(folder: Path) -> dict[str, Any]:
+    """The content of the folder's config.json, or nothing if it is not a run's."""
+    stored = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    return stored if is_run(stored) else {}
+
+
 def resolved_options(stored: dict[str, Any]) -> dict[str, Any]:
     """The options as a run resolved them, less those that only describe its model, its machine or one launch."""
     asked = stored.get("asked", {})
-    left_out = {"format_version", "max_time", *CHOSEN_FOR_THE_MACHINE} - (asked.keys() - {"max_time"})
+    left_out = {"max_time", *(name for name in CHOSEN_FOR_THE_MACHINE if name not in asked)}
     if stored["init"] != "scratch":
         left_out |= set(MODEL_SIZES) - ({"n_head"} if os.path.isfile(stored["init"]) else set())
     if stored["tokenizer"] == stored["init"]:
         left_out.add("tokenizer")
     if stored["template"] == "file":  # a prepared folder's own
         left_out.add("template")
-    values = {name: value for name, value in stored.items() if name not in left_out and not isinstance(value, dict)}
+    values = {name: value for name, value in stored.items() if name in FIELDS and name not in left_out}
     if len(stored["val_dataset"] or stored["dataset"]) > 1:  # the stored size is then the sum over the sets
         values["val_size"] = asked.get("val_size")
     return values
@@ -141,17 +147,26 @@ def resolved_options(stored: dict[str, Any]) -> dict[str, Any]:
 
 def remembered_options(run: Path) -> dict[str, Any]:
     """What the run in this folder was asked for, or nothing if it holds no run. Older runs did not store that."""
-    stored = read_json(run / "config.json") if (run / "config.json").is_file() else {}
-    if not is_run(stored):
+    if not (stored := stored_run(run)):
         return {}
     if "asked" not in stored:
-        return {name: value for name, value in resolved_options(stored).items() if name in FIELDS}
+        return resolved_options(stored)
     values = {name: value for name, value in stored["asked"].items() if name in FIELDS and name != "max_time"}
     for name, value in values.items():
         paths = [str(item) for item in (value if isinstance(value, list) else [value])]
         if any(os.path.isabs(path) and not os.path.exists(path) for path in paths):
             values[name] = stored.get(name, value)  # the files have moved, so try their paths as they were typed
     return values
+
+
+def run_behind(init: str) -> Path | None:
+    """The run whose folder `init` is or lies in, as its model, its adapter and its checkpoints do."""
+    path = Path(init).resolve()
+    return next((folder for folder in [path, *path.parents[:2]] if path.exists() and stored_run(folder)), None)
+
+
+def options_of_run(run: Path) -> Options:
+    return Options(**remembered_options(run))
 
 
 def on_top_of_run(run_values: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
@@ -226,12 +241,12 @@ def read_words(command: str, arguments: list[str], description: str | None) -> t
 
 def parse(command: str, arguments: list[str], description: str | None = None) -> Options:
     files, flags = read_words(command, arguments, description)
-    values: dict[str, Any] = {}
-    run_values: dict[str, Any] = {}
+    run_values: dict[str, Any] = {}  # a run's, and those of the files before it
+    values: dict[str, Any] = {}  # all that comes later
     for file in files:
         content = read_config_file(file)
         if is_run(content):
-            run_values, values = values | with_our_names(resolved_options(content), file, command), {}
+            run_values, values = values | resolved_options(content), {}
         else:
             values |= with_our_names(content, file, command)
     values |= flags
@@ -239,7 +254,10 @@ def parse(command: str, arguments: list[str], description: str | None = None) ->
     only_names_a_run = values.get("output_dir") and not run_values and not values.keys() & {"init", "dataset"}
     if command == "finetune" and only_names_a_run and (run_values := remembered_options(Path(values["output_dir"]))):
         say(f"Using the options that {values['output_dir']} was started with.")
-    options = Options(**{name: tidy(name, value) for name, value in on_top_of_run(run_values, values).items()})
+    values = {name: tidy(name, value) for name, value in on_top_of_run(run_values, values).items()}
+    if command == "score" and not values.get("dataset"):
+        values["dataset"] = ()  # stands for the validation set of the model's run
+    options = Options(**values)
     if not options.use_peft and any(name.startswith("lora_") for name in flags):
         raise UserError("the lora_ options do nothing without LoRA; add --use_peft")
     return options

@@ -3,6 +3,7 @@
 python sample.py --init runs/x --prompt "Name three colours."
 python sample.py --init runs/x --chat
 python sample.py --init runs/x --prompts questions.txt > answers.jsonl
+python sample.py --init runs/x --prompt "Where is my parcel?" --candidates labels.txt
 """
 
 import flags
@@ -13,12 +14,19 @@ if __name__ == "__main__":
 import json
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 from config import Options
-from corpus.examples import Example, as_text, read_examples
+from corpus.answered import answered_row, unanswered
+from corpus.carried_columns import carried_columns
+from corpus.examples import read_examples
 from corpus.labels import last_user_text
+from corpus.values import as_text
 from device import DataParallel, Device
+from inference.candidates import read_candidates
+from inference.choose import choice_probabilities
 from inference.engine import Engine
 from inference.generate import check_prompts, context_of, generate, stream
 from pretrained.build import build_model
@@ -90,12 +98,16 @@ def chat(engine: Engine, options: Options) -> None:
         history.append({"role": "assistant", "content": print_answer(engine, prompt, options)})
 
 
-def unanswered(example: Example) -> list[Message]:
-    messages = example.messages if example.document is None else [user_message(example.document)]
-    return messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+def answer_fields(engine: Engine, prompts: list[list[int]], options: Options) -> list[dict[str, Any]]:
+    if not options.candidates:
+        return [{"answer": answer} for answer in generate(engine, prompts, options)]
+    choices = choice_probabilities(engine, prompts, read_candidates(options.candidates[0]), options)
+    return [{"answer": next(iter(probabilities)), "probabilities": probabilities} for probabilities in choices]
 
 
-def answer_file(path: str, device: Device, options: Options) -> None:
+def answer_file(path: str, device: Device, options: Options) -> list[dict[str, Any]]:
+    if not options.columns and (run := flags.run_behind(options.init or newest_run())):
+        options = replace(options, columns=carried_columns(flags.options_of_run(run), path))
     examples = list(read_examples(path, options, need_answers=False))
     if not examples:
         raise UserError(f"{path} holds no prompt")
@@ -106,8 +118,8 @@ def answer_file(path: str, device: Device, options: Options) -> None:
             raise UserError(f"{path}: prompt {number} is blank; fill it in or remove its row")
         # As training writes it, which refuses a template that would drop the tools or the system prompt.
         prompts.append(engine.template.turn_ids([*messages, {"role": "assistant", "content": "?"}], example.tools)[0])
-    for example, answer in zip(examples, generate(engine, prompts, options), strict=True):
-        print(json.dumps({"prompt": last_user_text(unanswered(example)), "answer": answer}, ensure_ascii=False))
+    answers = answer_fields(engine, prompts, options)
+    return [answered_row(example, options.columns, answer) for example, answer in zip(examples, answers, strict=True)]
 
 
 def one_message(options: Options) -> Message:
@@ -119,23 +131,42 @@ def one_message(options: Options) -> Message:
     return user_message(as_text(prompt, "the prompt"), as_text(options.input, "the input"))
 
 
-def main(options: Options) -> None:
+def check_options(options: Options) -> None:
     if options.prompts and (options.prompt or options.input or options.chat):
         raise UserError("--prompts answers a file, and cannot go with --prompt, --input or --chat; drop one")
+    if options.candidates:
+        if options.chat or options.temperature or len(options.candidates) > 1:
+            raise UserError(
+                "--candidates takes the likeliest of one list; give one file, and no --chat or --temperature"
+            )
+        read_candidates(options.candidates[0])
     if options.temperature == 0 and (options.top_k > 1 or options.top_p < 1):
         say("top_k and top_p do nothing at temperature 0, which is greedy; to sample, pass --temperature 0.8")
+
+
+def main(options: Options) -> Any:
+    """Returns what it prints: the answer, a row for a choice from a list, or a list of rows for a file of prompts."""
+    check_options(options)
     device = Device(options)
+    if options.chat:
+        return chat(load(device, options), options)
     if options.prompts:
-        answer_file(options.prompts, device, options)
-    elif options.chat:
-        chat(load(device, options), options)
-    else:
-        message = one_message(options)
-        engine = load(device, options)
-        print_answer(engine, engine.template.prompt_ids([message]), options)
+        rows = answer_file(options.prompts, device, options)
+        for row in rows:
+            print(json.dumps(row, ensure_ascii=False))
+        return rows
+    message = one_message(options)
+    engine = load(device, options)
+    prompt = engine.template.prompt_ids([message])
+    if not options.candidates:
+        return print_answer(engine, prompt, options)
+    row = {"prompt": message["content"]} | answer_fields(engine, [prompt], options)[0]
+    print(json.dumps(row, ensure_ascii=False))
+    return row
 
 
 if __name__ == "__main__":
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # a redirected file is UTF-8 on Windows too
+    # A redirected file is UTF-8 on Windows too, and half a character in a row's own field stays a JSON escape.
+    sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     with short_errors():
         main(options)

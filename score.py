@@ -1,5 +1,6 @@
 """Scores a model on examples that it was not trained on, and prints the figures as one JSON object.
 
+python score.py --init runs/x --metrics accuracy,macro_f1            # on the run's own validation set
 python score.py --init runs/x --dataset test.jsonl --metrics loss,exact_match,f1
 python score.py --init runs/x --dataset test.jsonl --metrics f1 --baseline gpt2 --predictions predictions.jsonl
 """
@@ -13,29 +14,26 @@ import json
 import math
 import tempfile
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from config import Options
-from corpus.labels import Labeller
-from corpus.open import open_for_scoring
-from corpus.split import PreparedSplit, Question
+from config import DataOptions, Options
+from corpus.split import Question
 from device import DataParallel, Device
 from inference import metrics
+from inference.classes import Confusions, label_table, macro_f1
 from inference.engine import Engine
 from inference.generate import NOT_FINITE
 from inference.memory import make_layout
+from inference.per_set import check_sets, options_for_set
 from inference.predict import predict
-from inference.shots import draw_shots, with_shots
+from inference.scored_sets import ScoredSet, add_shots, keep_common_rows, open_named_sets, open_validation_sets
 from loss import Loss, summed_loss
 from pretrained.build import build_model
 from pretrained.hub import newest_run
 from pretrained.open import open_pretrained
 from pretrained.read import Weights, merged
-from pretrained.template import Template
 from util import UserError, say, short_errors, write_atomically
 
 
@@ -44,34 +42,59 @@ class Entry:
     """A model whose weights are not read yet, and the examples in its own tokens."""
 
     weights: Weights
-    split: PreparedSplit
-    template: Template
-    context: int
-
-    def labeller(self, options: Options) -> Labeller:
-        return Labeller(self.template, options, self.context)
+    sets: dict[str, ScoredSet]
 
 
-def open_entry(init: str, options: Options) -> Entry:
+@dataclass
+class Result:
+    """Sums and counts over a set's rows, so that the results of several sets add up."""
+
+    examples: int = 0
+    loss: float = 0.0
+    labels: int = 0
+    marks: list[dict[str, float]] = field(default_factory=list)
+    confusions: Confusions = field(default_factory=Counter)  # if macro_f1 is asked for
+    predictions: list[dict[str, Any]] = field(default_factory=list)
+
+    def __add__(self, other: "Result") -> "Result":
+        return Result(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+
+    def figures(self) -> dict[str, Any]:
+        figures: dict[str, Any] = {"examples": self.examples}
+        if self.labels:
+            figures |= {"loss": self.loss / self.labels, "perplexity": math.exp(self.loss / self.labels)}
+        figures |= metrics.summarise(self.marks)
+        return figures | ({"macro_f1": macro_f1(self.confusions)} if self.confusions else {})
+
+
+def open_entry(init: str, options: Options, run: Path | None, is_baseline: bool) -> Entry:
+    """`run` is the one behind --init, also for the baseline, which must answer the same questions."""
     weights, tokenizer = open_pretrained(init, options)
-    context = options.context_length or weights.config.block_size
-    return Entry(weights, *open_for_scoring(options, tokenizer, context), context)
+    positions, trained = weights.config.block_size, flags.options_of_run(run) if run else None
+    if trained and is_baseline and options.system is None:  # the run's own model has it in its template
+        options = replace(options, system=trained.system)
+    if run and trained and not options.dataset:
+        fingerprint = None if is_baseline else flags.stored_run(run)["fingerprints"]["validation data"]
+        return Entry(weights, open_validation_sets(options, trained, tokenizer, positions, fingerprint))
+    options = replace(options, dataset=options.dataset or DataOptions.dataset)
+    return Entry(weights, open_named_sets(options, trained, tokenizer, options.context_length or positions))
 
 
-def keep_common_rows(entries: list[Entry]) -> None:
-    """A row may fit one model's context and not the other's."""
-    keys = [[(question.prompt, *question.answers) for question in entry.split.questions()] for entry in entries]
-    common = Counter(keys[0]) & Counter(keys[1])
-    if not common:
-        raise UserError("no row fits both the model and the baseline; score them apart")
-    if common.total() < max(map(len, keys)):
-        say(f"scoring the {common.total():,} rows that fit both models")
-    for entry, own in zip(entries, keys, strict=True):
-        seen, keep = Counter[tuple](), []
-        for key in own:
-            seen[key] += 1
-            keep.append(seen[key] <= common[key])
-        entry.split = entry.split.where(np.array(keep))
+def open_entries(options: Options) -> list[Entry]:
+    init = options.init or newest_run()
+    run = flags.run_behind(init)
+    entries = [open_entry(init, options, run, is_baseline=False)]
+    if options.baseline:
+        entries.append(open_entry(options.baseline, options, run, is_baseline=True))
+        if entries[0].sets.keys() != entries[1].sets.keys():
+            raise UserError("the model and the baseline cannot read the same sets; score them apart")
+    for name in entries[0].sets:
+        versions = [entry.sets[name] for entry in entries]
+        if options.shots:
+            add_shots(versions, options.shots)
+        if options.baseline:
+            keep_common_rows(versions)
+    return entries
 
 
 def check_writable(path: Path) -> None:
@@ -85,76 +108,96 @@ def check_writable(path: Path) -> None:
     tempfile.TemporaryFile(dir=path.parent).close()
 
 
-def score(entry: Entry, device: Device, options: Options) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """The figures, and each row's prediction with its marks."""
-    parallel = DataParallel(device)
-    model = build_model(merged(entry.weights), parallel, options, train=False)
-    criterion, engine = Loss(model, device), Engine(model, entry.template, device)
-    wants_loss = bool({"loss", "perplexity"} & set(options.metrics))
-    if options.fast:
-        from fast import accelerate_inference
-
-        engine = accelerate_inference(engine, options, criterion if wants_loss else None)
-    figures: dict[str, Any] = {"examples": len(entry.split)}
-    if wants_loss:
-        total, labels = summed_loss(criterion, parallel, entry.split, make_layout(criterion, parallel, options))
-        if not total / labels < 700:  # NaN, or more than exp can take
-            raise UserError(NOT_FINITE)
-        figures |= {"loss": total / labels, "perplexity": math.exp(total / labels)}
-    if not (names := metrics.answer_metrics(options)) and not options.predictions:
-        return figures, []
-    questions = entry.split.questions()
+def mark_answers(engine: Engine, questions: list[Question], options: Options, show_labels: bool) -> Result:
     predictions = predict(engine, questions, options)
-    marks = metrics.mark(questions, predictions, names)
+    marks = metrics.mark(questions, predictions, metrics.answer_metrics(options))
     rows = [
         {"prediction": answer} | ({"ranking": ranking} if options.candidates else {}) | own
         for (answer, ranking), own in zip(predictions, marks, strict=True)
     ]
-    return figures | metrics.summarise(marks), rows
+    confusions = metrics.count_confusions(questions, predictions)
+    if show_labels and {"accuracy", "macro_f1"} & set(options.metrics):
+        say(label_table(confusions))
+    return Result(marks=marks, confusions=confusions if "macro_f1" in options.metrics else Counter(), predictions=rows)
 
 
-def write_predictions(path: Path, questions: list[Question], results: list[list[dict[str, Any]]]) -> None:
+def score(entry: Entry, device: Device, options: Options, show_labels: bool) -> dict[str, Result]:
+    parallel = DataParallel(device)
+    model = build_model(merged(entry.weights), parallel, options, train=False)
+    criterion, engine = Loss(model, device), Engine(model, next(iter(entry.sets.values())).template, device)
+    asked = {name: options_for_set(options, name) for name in entry.sets}
+    wants_loss = [name for name, own in asked.items() if {"loss", "perplexity"} & set(own.metrics)]
+    if options.fast:
+        from fast import accelerate_inference
+
+        engine = accelerate_inference(engine, options, criterion if wants_loss else None)
+    results = {name: Result(examples=len(scored.split)) for name, scored in entry.sets.items()}
+    for name in wants_loss:
+        layout = make_layout(criterion, parallel, options)
+        total, labels = summed_loss(criterion, parallel, entry.sets[name].split, layout)
+        if not total / labels < 700:  # NaN, or more than exp can take
+            raise UserError(NOT_FINITE)
+        results[name] += Result(loss=total, labels=labels)
+    for name, scored in entry.sets.items():
+        if metrics.answer_metrics(asked[name]) or options.predictions:
+            engine.template = scored.template
+            if len(entry.sets) > 1:
+                say(f"Answering {name}.")
+            results[name] += mark_answers(engine, scored.split.questions(), asked[name], show_labels)
+    return results
+
+
+def figures_of(results: dict[str, Result]) -> dict[str, Any]:
+    """Over all rows together and, if there are several sets, for each under its own name, as in f1/billing."""
+    figures = sum(results.values(), Result()).figures()
+    for name, result in results.items() if len(results) > 1 else ():
+        figures |= {f"{figure}/{name}": value for figure, value in result.figures().items()}
+    return figures
+
+
+def write_predictions(path: Path, sets: dict[str, ScoredSet], results: list[dict[str, Result]]) -> None:
+    """`results` are the model's, and then the baseline's if there is one."""
     lines = []
-    for question, row, *baseline in zip(questions, *results, strict=True):
-        row |= {"prompt": question.prompt, "answers": question.answers}
-        row |= {"sources": question.sources} if question.sources else {}
-        row |= {"baseline": baseline[0]} if baseline else {}
-        lines.append(json.dumps(row, ensure_ascii=False) + "\n")
+    for name, scored in sets.items():
+        predictions = [own[name].predictions for own in results]
+        for question, row, *baseline in zip(scored.split.questions(), *predictions, strict=True):
+            row |= {"prompt": question.prompt, "answers": question.answers}
+            row |= {"sources": question.sources} if question.sources else {}
+            row |= {"set": name} if len(sets) > 1 else {}
+            row |= {"baseline": baseline[0]} if baseline else {}
+            lines.append(json.dumps(row, ensure_ascii=False) + "\n")
     write_atomically(path, "".join(lines))
 
 
 def side_by_side(before: dict[str, Any], after: dict[str, Any]) -> str:
     def cell(figures: dict[str, Any], name: str) -> str:
-        error = f" ± {figures[f'{name}_stderr']:.3f}" if f"{name}_stderr" in figures else ""
-        return f"{round(figures[name], 3)}{error}" if name in figures else "-"
+        figure, slash, set_name = name.partition("/")
+        error = figures.get(f"{figure}_stderr{slash}{set_name}")
+        return f"{round(figures[name], 3)}{'' if error is None else f' ± {error:.3f}'}" if name in figures else "-"
 
-    rows = [(name, cell(before, name), cell(after, name)) for name in after if not name.endswith("_stderr")]
-    return "\n".join("{:<22}{:<18}{}".format(*row) for row in [("", "baseline", "model"), *rows])
+    names = [name for name in after if not name.partition("/")[0].endswith("_stderr")]
+    rows = [("", "baseline", "model"), *((name, cell(before, name), cell(after, name)) for name in names)]
+    width = max(20, *map(len, names))
+    return "\n".join(f"{name:<{width}}  {baseline:<18}{model}" for name, baseline, model in rows)
 
 
 def main(options: Options) -> dict[str, Any]:
-    metrics.check_options(options)
+    """Returns the figures that it prints."""
     device = Device(replace(options, parallel="ddp"))  # a config file may be a training run's
     path = Path(options.predictions or "")
     if options.predictions:
         device.on_main(lambda: check_writable(path))
-    entries = [open_entry(init, options) for init in (options.init or newest_run(), options.baseline) if init]
-    if options.shots:
-        shots, examples = draw_shots(entries[0].split, entries[0].labeller(options), options, options.shots)
-        for entry in entries:
-            entry.split = with_shots(shots, examples, entry.labeller(options))
-    if options.baseline:
-        keep_common_rows(entries)
-    if metrics.answer_metrics(options) or options.predictions:
-        metrics.check_questions(entries[0].split.questions(), options)
-    (figures, *baseline), rows = zip(*(score(entry, device, options) for entry in entries), strict=True)
+    model, *baseline = open_entries(options)
+    check_sets({name: scored.split for name, scored in model.sets.items()}, options)
+    results = [score(entry, device, options, show_labels=entry is model) for entry in (model, *baseline)]
+    figures = figures_of(results[0])
     if baseline:
-        say(side_by_side(baseline[0], figures))
-        figures["baseline"] = baseline[0]
+        say(side_by_side(figures_of(results[1]), figures))
+        figures["baseline"] = figures_of(results[1])
     if device.rank == 0:
         print(json.dumps(figures), flush=True)
     if options.predictions:
-        device.on_main(lambda: write_predictions(path, entries[0].split.questions(), list(rows)))
+        device.on_main(lambda: write_predictions(path, model.sets, results))
     device.close()
     return figures
 

@@ -89,7 +89,7 @@ INSTEAD = {
     ),
     "use --parallel fsdp under torchrun": "fsdp fsdp_config enable_fsdp deepspeed",
     "use --pipeline_parallel N under torchrun": "enable_pp",
-    "use --gradient_checkpointing": (
+    "use --gradient_checkpointing, or --checkpoint_every N for every Nth block": (
         "gradient_checkpointing_kwargs activations_checkpoint_granularity activations_checkpoint_method "
         "activations_checkpoint_num_layers"
     ),
@@ -104,6 +104,7 @@ INSTEAD = {
     "use --add_tokens, which also grows and trains the embeddings": "add_special_tokens resize_vocab",
     "use --rope_scale with a factor": "rope_scaling",
     "use --seed": "data_seed",
+    "use --timeout, as in 30m": "ddp_timeout",
     "use --temperature: 0 is greedy, and above 0 samples": "do_sample num_beams",
     "use --report_to wandb": "use_wandb wandb_log wandb_project create_wandb_logger",
     "every run writes its model, metrics.jsonl, loss.png and tensorboard/ to --output_dir": (

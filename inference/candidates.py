@@ -69,8 +69,12 @@ class Beam(NamedTuple):
     token: int = 0
 
 
-def rank(engine: Engine, prompts: list[list[int]], trie: Trie, context: int) -> list[list[str]]:
-    """The likeliest candidates after each prompt, best first. One that would pass the context's end is left out."""
+def rank(
+    engine: Engine, prompts: list[list[int]], trie: Trie, context: int, keep: int = RANKED
+) -> list[dict[str, float]]:
+    """The likeliest candidates after each prompt, best first, with their log-probabilities.
+
+    One that would pass the context's end is left out."""
     length = min(max(map(len, prompts)) + trie.depth, context)
     decoder = engine.decoder(engine.model, engine.device, len(prompts) * trie.beams, length)
     found: list[list[tuple[float, str]]] = [[] for _ in prompts]
@@ -88,14 +92,14 @@ def rank(engine: Engine, prompts: list[list[int]], trie: Trie, context: int) -> 
             found[new.prompt] += [(new.score, candidate) for candidate in new.node.complete]
             if new.node.children and decoder.lengths[row] + 1 < context:
                 grown[new.prompt].append(new)
-        found = [heapq.nlargest(RANKED, complete) for complete in found]
+        found = [heapq.nlargest(keep, complete) for complete in found]
         beams = [
             beam
             for rivals, complete in zip(grown, found, strict=True)
             for beam in heapq.nlargest(trie.beams, rivals, key=lambda beam: beam.score)
-            if len(complete) < RANKED or beam.score > complete[-1][0]  # a score only falls
+            if len(complete) < keep or beam.score > complete[-1][0]  # a score only falls
         ]
         if not beams:
-            return [[candidate for _, candidate in complete] for complete in found]
+            return [{candidate: score for score, candidate in complete} for complete in found]
         decoder.keep([beam.parent for beam in beams])
         logits = decoder.step([beam.token for beam in beams])

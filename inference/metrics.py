@@ -1,4 +1,4 @@
-"""Marks a model's answers: exact match and F1 by SQuAD's rules, the final number, and hits in a ranked list."""
+"""Marks a model's answers: exact match and F1 by SQuAD's rules, the final number, labels, and hits in a ranking."""
 
 import re
 import string
@@ -7,14 +7,14 @@ from collections.abc import Callable
 from decimal import Decimal
 from statistics import fmean, stdev
 
-from config import METRICS, ScoringOptions
+from config import HITS, ScoringOptions
 from corpus.split import Question
 from inference.candidates import read_candidates
+from inference.classes import Confusions, macro_f1
 from inference.engine import Engine
 from inference.predict import Prediction, predict
 from util import UserError, say
 
-HITS = [name for name in METRICS if name.startswith("hits@")]
 # Scripts that put no spaces between words: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Chinese characters.
 UNSPACED = re.compile(
     "[\u0e00-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff]"
@@ -68,24 +68,31 @@ def final_number(answer: str, gold: str) -> float:
     return float(last_number(gold) is not None and last_number(answer) == last_number(gold))
 
 
-COMPARISONS = {"exact_match": exact_match, "f1": f1, "final_number": final_number}
+def accuracy(answer: str, gold: str) -> float:
+    return float(answer.strip() == gold.strip())
+
+
+COMPARISONS = {"exact_match": exact_match, "f1": f1, "final_number": final_number, "accuracy": accuracy}
 
 
 def answer_metrics(options: ScoringOptions) -> list[str]:
     """Those that need the model's answers. A list of candidates gives all the hits, unless some are named."""
-    names = [name for name in options.metrics if name in COMPARISONS or name in HITS]
-    return names + HITS if options.candidates and not set(names) & set(HITS) else names
-
-
-def check_options(options: ScoringOptions) -> None:
-    if options.candidates:
-        read_candidates(options.candidates)
-    elif hits := [name for name in options.metrics if name in HITS]:
-        raise UserError(f"{hits[0]} ranks a list; give it as --candidates FILE, with one candidate a line")
+    names = [name for name in options.metrics if name in (*COMPARISONS, "macro_f1", *HITS)]
+    return [*names, *HITS] if options.candidates and not set(names) & set(HITS) else names
 
 
 def right_choices(question: Question, cites: bool) -> set[str]:
     return set(question.sources) if cites else {after_reasoning(answer).strip() for answer in question.answers}
+
+
+def check_options(options: ScoringOptions) -> None:
+    """Of one set."""
+    if len(options.candidates) > 1:
+        raise UserError("a set takes one list; to give each its own, write --candidates SET=FILE SET=FILE")
+    if options.candidates:
+        read_candidates(options.candidates[0])
+    elif hits := [name for name in options.metrics if name in HITS]:
+        raise UserError(f"{hits[0]} ranks a list; give it as --candidates FILE, with one candidate a line")
 
 
 def check_questions(questions: list[Question], options: ScoringOptions) -> None:
@@ -94,14 +101,14 @@ def check_questions(questions: list[Question], options: ScoringOptions) -> None:
         raise UserError("documents have no answers to compare with; score them with --metrics loss,perplexity alone")
     if "final_number" in options.metrics and not any(NUMBER.search(gold) for q in questions for gold in q.answers):
         raise UserError("final_number needs answers that hold a number, and none does; use exact_match or f1")
-    if options.candidates:
-        listed, cites = set(read_candidates(options.candidates)), any(question.sources for question in questions)
+    for file in options.candidates:
+        listed, cites = set(read_candidates(file)), any(question.sources for question in questions)
         wanted = [choices for question in questions if (choices := right_choices(question, cites))]
         absent, kind = [min(choices) for choices in wanted if not choices & listed], "source" if cites else "answer"
         if len(absent) == len(wanted):
-            raise UserError(f"{options.candidates} holds no row's {kind}; list them as written, such as {absent[0]!r}")
+            raise UserError(f"{file} holds no row's {kind}; list them as written, such as {absent[0]!r}")
         if absent:
-            say(f"{options.candidates} lacks the {kind} of {len(absent):,} rows, such as {absent[0]!r}; they will miss")
+            say(f"{file} lacks the {kind} of {len(absent):,} rows, such as {absent[0]!r}; they will miss")
 
 
 def mark(questions: list[Question], predictions: list[Prediction], names: list[str]) -> list[dict[str, float]]:
@@ -135,9 +142,21 @@ def summarise(rows: list[dict[str, float]]) -> dict[str, float]:
     return figures
 
 
+def count_confusions(questions: list[Question], predictions: list[Prediction]) -> Confusions:
+    """A row with several right labels counts under the predicted one if that is right, and else under its first."""
+    confusions: Confusions = Counter()
+    for question, prediction in zip(questions, predictions, strict=True):
+        predicted, *labels = (after_reasoning(text).strip() for text in (prediction.answer, *question.answers))
+        confusions[predicted if predicted in labels else labels[0], predicted] += 1
+    return confusions
+
+
 def score_answers(
     engine: Engine, questions: list[Question], options: ScoringOptions, stop: Callable[[], bool] = lambda: False
 ) -> dict[str, float]:
     """For validation. Every rank calls it, and gets the same figures."""
-    figures = summarise(mark(questions, predict(engine, questions, options, stop), answer_metrics(options)))
+    predictions = predict(engine, questions, options, stop)
+    figures = summarise(mark(questions, predictions, answer_metrics(options)))
+    if "macro_f1" in options.metrics:
+        figures["macro_f1"] = macro_f1(count_confusions(questions, predictions))
     return {name: figure for name, figure in figures.items() if not name.endswith("_stderr")}

@@ -30,11 +30,12 @@ def predict(
     template, device = engine.template, engine.device
     options, context = replace(options, temperature=0.0, repetition_penalty=1.0), context_of(engine, options)
     cites, trie, merged = any(question.sources for question in questions), None, 0
-    if options.candidates and cites:
-        trie, merged = source_trie(template, read_candidates(options.candidates))
-    elif options.candidates:
+    listed = read_candidates(options.candidates[0]) if options.candidates else []
+    if listed and cites:
+        trie, merged = source_trie(template, listed)
+    elif listed:
         commonest = mode(answer for question in questions for answer in question.answers)
-        trie = answer_trie(template, read_candidates(options.candidates), commonest)
+        trie = answer_trie(template, listed, commonest)
     prompts = [question.prompt_ids for question in questions]
     length = max(map(len, prompts)) + options.max_new_tokens + (trie.depth if trie else 0)
     size = min(device.gather(rows_that_fit(engine, length, options)))
@@ -49,7 +50,8 @@ def predict(
         for part in in_batches(list(starts.values()), max(1, size // trie.beams)):
             if check_stop():
                 raise Abandoned
-            ranked |= zip([numbers[n] for n in part], rank(engine, [*part.values()], trie, context), strict=True)
+            for n, scores in zip(part, rank(engine, list(part.values()), trie, context), strict=True):
+                ranked[numbers[n]] = list(scores)
         return ranked
 
     def before_source(prompt: list[int], answer: str) -> list[int]:

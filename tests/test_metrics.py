@@ -1,16 +1,18 @@
 """The metrics against values worked out apart from them, and beam search against scoring every candidate in full."""
 
+import random
 from dataclasses import replace
 from itertools import count, product
 
 import pytest
 import torch
+from sklearn.metrics import accuracy_score, f1_score, precision_recall_fscore_support
 from test_generate import PLAIN, load, mixed_prompts, save_model
 from tiny import needs_cuda
 from toy_tokenizer import CHATML
 
 from corpus.split import Question
-from inference import candidates, metrics
+from inference import candidates, classes, metrics
 from inference.predict import Prediction, predict
 from loss import Abandoned
 from pretrained.template import load_template, user_message
@@ -110,6 +112,22 @@ def test_hits_over_all_rows_and_over_the_correctly_answered():
     assert figures["correctly_answered"] == 2
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_accuracy_and_macro_f1_equal_scikit_learns(seed):
+    draw = random.Random(seed)
+    true = draw.choices(["A", "a", "the", "b c", "never said"], k=draw.randint(1, 30))
+    said = draw.choices(["A", "a", "the", "b c", "made up", ""], k=len(true))
+    questions = [Question([], "", [f" {label}"], []) for label in true]
+    predictions = [Prediction(f"{label}\n", []) for label in said]
+    confusions = metrics.count_confusions(questions, predictions)
+    figures = metrics.summarise(metrics.mark(questions, predictions, ["accuracy"]))
+    assert figures["accuracy"] == pytest.approx(accuracy_score(true, said))
+    assert classes.macro_f1(confusions) == pytest.approx(f1_score(true, said, average="macro"))
+    scores = classes.label_scores(confusions)
+    theirs = precision_recall_fscore_support(true, said, labels=list(scores), zero_division=0)
+    assert list(scores.values()) == [pytest.approx(row) for row in zip(*theirs, strict=True)]
+
+
 def exhaustive(peer, prompt, spellings):
     def chance(text):
         ids = torch.tensor([prompt + spellings[text]])
@@ -146,7 +164,7 @@ def test_a_list_longer_than_the_beam_is_pruned_to_the_likeliest(tmp_path):
     engine = load(tmp_path)
     spellings = {str(ids): [*ids, 0] for ids in product(range(1, 7), repeat=2)}
     (ranking,) = candidates.rank(engine, [[9, 8]], candidates.Trie(spellings), 256)
-    assert len(set(ranking)) == 10 and ranking[:3] == exhaustive(peer, [9, 8], spellings)[:3]
+    assert len(set(ranking)) == 10 and list(ranking)[:3] == exhaustive(peer, [9, 8], spellings)[:3]
 
 
 def test_a_choice_that_passes_the_context_is_left_out(tmp_path):
@@ -154,7 +172,7 @@ def test_a_choice_that_passes_the_context_is_left_out(tmp_path):
     engine = load(tmp_path)
     trie = candidates.Trie({"fits": [1, 2, 3], "long": [1, 2, 4, 5]})
     tight, roomy = candidates.rank(engine, [[7] * 13, [7]], trie, 16)
-    assert tight == ["fits"] and sorted(roomy) == ["fits", "long"]
+    assert list(tight) == ["fits"] and sorted(roomy) == ["fits", "long"]
 
 
 def test_sources_are_ranked_after_the_models_own_answer(tmp_path, monkeypatch):
@@ -194,6 +212,10 @@ def test_validation_gives_the_named_metrics_and_can_be_abandoned(tmp_path):
     questions = [Question([n], "", ["x"], []) for n in range(4)]
     questions[2].answers = [predict(loaded, questions, PLAIN)[2].answer]
     assert metrics.score_answers(loaded, questions, options) == {"exact_match": 0.25}
+    labelled = replace(options, metrics=("accuracy", "macro_f1"))
+    said = [prediction.answer.strip() for prediction in predict(loaded, questions, PLAIN)]
+    macro = f1_score([question.answers[0].strip() for question in questions], said, average="macro")
+    assert metrics.score_answers(loaded, questions, labelled) == pytest.approx({"accuracy": 0.25, "macro_f1": macro})
     calls = count()
     with pytest.raises(Abandoned):
         metrics.score_answers(loaded, questions, options, lambda: next(calls) == 3)

@@ -1,12 +1,17 @@
 import io
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import torch
 from test_generate import PLAIN, load, save_model, their_answer
+from tiny import write_rows
 from toy_tokenizer import CHATML
 
 import sample
+from corpus.answered import unanswered
+from corpus.examples import read_examples
 from pretrained.template import user_message
 from util import UserError
 
@@ -26,12 +31,16 @@ def run(tmp_path, capsys, monkeypatch):
     return run
 
 
+def rows_of(printed):
+    return [json.loads(line) for line in printed.out.split("\n")[:-1]]
+
+
 def say_always(monkeypatch, tokens):
     """Puts a fixed answer in the model's place, and gives the list that collects its prompts."""
     prompts = []
 
     def stream(engine, batch, options):
-        prompts.append(template.tokenizer.decode(batch[0]))
+        prompts.append(engine.template.tokenizer.decode(batch[0]))
         return ((0, token) for token in tokens)
 
     monkeypatch.setattr(sample, "stream", stream)
@@ -78,10 +87,67 @@ def test_chat_keeps_its_history_until_the_context_is_full(tmp_path, run, monkeyp
 def test_a_file_of_prompts_becomes_json_lines_in_order(tmp_path, run, name, text):
     peer, template = save_model(tmp_path), load(tmp_path).template
     (tmp_path / name).write_text(text, encoding="utf-8")
-    assert [json.loads(line) for line in run(prompts=str(tmp_path / name)).out.split("\n")[:-1]] == [
-        {"prompt": prompt, "answer": their_answer(peer, template, template.prompt_ids([user_message(prompt)]))}
+    assert [(row["prompt"], row["answer"]) for row in rows_of(run(prompts=name))] == [
+        (prompt, their_answer(peer, template, template.prompt_ids([user_message(prompt)])))
         for prompt in ("Hi", "What is <|endoftext|> in 日本?")
     ]
+
+
+TURNS = [user_message("my order is 4242"), {"role": "assistant", "content": "ok"}, user_message("cancel it")]
+SHAREGPT = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "old"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "renamed"),
+    [
+        ({"prompt": "Q", "system": "Be brief."}, (), {}),
+        ({"question": "Q", "answer": "old"}, (), {"answer": "reference_answer"}),
+        ({"instruction": "Sort", "input": "b a", "output": "old"}, (), {"output": "reference_output"}),
+        ({"instruction": "Q", "system": "S", "history": [["earlier", "turn"]]}, (), {}),
+        ({"input": "Q"}, (), {}),
+        ({"text": "Q", "label": "billing"}, (), {}),
+        ({"text": "Q", "label": False}, (), {"label": "reference_label"}),
+        ({"problem": "Q", "solution": "old"}, (), {"solution": "reference_solution"}),
+        ({"a": "Q", "b": "R", "c": "old"}, ("instruction=a+b", "output=c"), {"c": "reference_c"}),
+        ({"messages": TURNS}, (), {}),
+        ({"conversations": SHAREGPT}, (), {"conversations": None}),
+    ],
+)
+def test_an_answered_row_keeps_its_fields_and_trains_as_it_was_asked(tmp_path, run, monkeypatch, row, columns, renamed):
+    save_model(tmp_path, chat_template=CHATML)
+    monkeypatch.setattr(sample, "generate", lambda *_: ["new"])
+    write_rows("prompts.jsonl", [{"id": "007"} | row])
+    (answered,) = rows_of(run(prompts="prompts.jsonl", columns=columns))
+    kept = {renamed.get(name, name): value for name, value in row.items() if renamed.get(name, name)}
+    assert answered.items() >= (kept | {"id": "007", "answer": "new"}).items()
+    assert ("old" in json.dumps(answered)) == ("old" in json.dumps(row))
+    write_rows("answers.jsonl", [answered])
+    (asked,) = read_examples("prompts.jsonl", replace(PLAIN, columns=columns), need_answers=False)
+    (trained,) = read_examples("answers.jsonl", PLAIN)
+    assert trained.messages == [*unanswered(asked), {"role": "assistant", "content": "new"}] and not trained.unwanted
+
+
+@pytest.mark.parametrize(("template", "spaces"), [("chat", [""]), ("plain", ["", " "])])
+def test_every_choice_gets_its_probability(tmp_path, run, template, spaces):
+    peer = save_model(tmp_path, chat_template=CHATML)
+    written = load(tmp_path, replace(PLAIN, template=template)).template
+    labels = ["Yes", "Yes please", *map(str, range(23))]  # more than one search holds
+    Path("labels.txt").write_text("\n".join(labels))
+    Path("prompts.txt").write_text("Hi\nWhat is the task?\n")
+
+    def log_prob(prompt, answer):
+        start, end = written.turn_ids([user_message(prompt), {"role": "assistant", "content": answer}])[:2]
+        loss = peer(torch.tensor([start + end]), labels=torch.tensor([[-100] * len(start) + end])).loss
+        return -loss.item() * len(end)
+
+    rows = rows_of(run(prompts="prompts.txt", candidates="labels.txt", template=template))
+    for row in rows:
+        scores = torch.tensor([[log_prob(row["prompt"], space + label) for label in labels] for space in spaces])
+        expected = dict(zip(labels, scores.double().logsumexp(0).softmax(0).tolist(), strict=True))
+        assert row["probabilities"] == pytest.approx(expected, rel=1e-3)
+        assert row["answer"] == max(expected, key=expected.get)
+    (alone,) = rows_of(run(prompt="Hi", candidates="labels.txt", template=template))
+    assert alone == rows[0] | {"probabilities": pytest.approx(rows[0]["probabilities"], rel=1e-3)}
 
 
 @pytest.mark.parametrize(
@@ -91,6 +157,8 @@ def test_a_file_of_prompts_becomes_json_lines_in_order(tmp_path, run, name, text
         ({"prompt": "x" * 300}, "context of 256"),
         ({"prompt": "caf\udce9"}, "half a character"),
         ({"prompts": "a.txt", "chat": True}, "drop one"),
+        ({"prompt": "a", "candidates": "absent.txt"}, "no file absent.txt"),
+        ({"chat": True, "candidates": "a.txt"}, "no --chat"),
         ({"prompts": "absent.txt"}, "no file absent.txt"),
     ],
 )

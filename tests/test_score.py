@@ -1,12 +1,15 @@
 import json
 import math
+import re
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from sklearn.metrics import accuracy_score, f1_score
 from test_generate import PLAIN, load, save_model, their_answer
 from tiny import ROOT, write_rows
 from toy_tokenizer import CHATML
@@ -84,6 +87,40 @@ def test_the_baseline_is_scored_on_the_same_rows(run):
     assert [row["baseline"]["prediction"] for row in read_rows()] == [r["prediction"] for r in read_rows("short.jsonl")]
 
 
+def test_labels_get_scikit_learns_figures_and_a_table(peer, capsys):
+    labels = ["Yes", "No", "a", "No", "Yes", "No", "a"]
+    write_rows(
+        "rows.jsonl", [{"text": row["question"], "label": label} for row, label in zip(ROWS, labels, strict=True)]
+    )
+    Path("list.txt").write_text("Yes\nNo\na\n")
+    asked = {"metrics": ("accuracy", "macro_f1"), "candidates": "list.txt", "predictions": "out.jsonl"}
+    figures = score.main(replace(PLAIN, init="model", dataset=("rows.jsonl",), **asked))
+    said = [row["prediction"] for row in read_rows()]
+    assert figures["accuracy"] == figures["hits@1"] == pytest.approx(accuracy_score(labels, said))
+    assert figures["macro_f1"] == pytest.approx(f1_score(labels, said, average="macro"))
+    (truth, wrong), count = Counter((a, b) for a, b in zip(labels, said, strict=True) if a != b).most_common()[0]
+    table = capsys.readouterr().err
+    assert f"{count}  {truth!r} answered as {wrong!r}" in table and re.search(r"'No'( +[\d.]+){3} +3\n", table)
+
+
+def test_several_sets_each_have_their_own_figures_metrics_and_list(run):
+    write_rows("votes.jsonl", [{"question": f"Is {n}?", "answer": ["Yes", "No"][n % 2]} for n in range(4)])
+    Path("list.txt").write_text("Yes\nNo\n")
+    rows = run(metrics=("loss", "f1", "final_number"))
+    votes = run(dataset=("votes.jsonl",), metrics=("loss", "f1", "macro_f1"), candidates="list.txt")
+    metrics, sets = ("loss", "f1", "rows=final_number", "votes=macro_f1"), ("rows.jsonl", "votes.jsonl")
+    both = run(dataset=sets, metrics=metrics, candidates="votes=list.txt", predictions="out.jsonl")
+    own = {f"{name}/rows": value for name, value in rows.items()}
+    own |= {f"{name}/votes": value for name, value in votes.items()}
+    assert {name: value for name, value in both.items() if "/" in name} == pytest.approx(own)
+    assert both["examples"] == 11 and both["f1"] == pytest.approx((7 * rows["f1"] + 4 * votes["f1"]) / 11)
+    assert [(row["set"], "ranking" in row) for row in read_rows()] == [("rows", False)] * 7 + [("votes", True)] * 4
+    with pytest.raises(UserError, match="no set is named vote; .* rows, votes"):
+        run(dataset=sets, candidates="vote=list.txt")
+    with pytest.raises(UserError, match="rows: list.txt holds no row's answer.*SET=FILE"):
+        run(dataset=sets, candidates="list.txt")
+
+
 def test_shots_come_before_each_prompt_and_are_never_scored(peer, run):
     system = {"role": "system", "content": "Add."}
     write_rows("rows.jsonl", [row | {"system": "Add."} for row in ROWS * 2])
@@ -122,9 +159,10 @@ def test_mistakes_are_found_before_a_model_is_loaded(run, monkeypatch, rows, set
 def test_two_ranks_give_the_figures_of_one(run):
     write_rows("rows.jsonl", [row | {"source": f"page {n % 3}"} for n, row in enumerate(ROWS)])
     Path("list.txt").write_text("page 0\npage 1\npage 2\npage 3\n")
-    alone = run(metrics=("loss", "f1"), candidates="list.txt", batch_size=3, predictions="alone.jsonl")
+    asked = {"metrics": ("loss", "f1"), "candidates": "list.txt", "columns": ("source=source",)}
+    alone = run(**asked, batch_size=3, predictions="alone.jsonl")
     flags = "--init model --dataset rows.jsonl --metrics loss,f1 --candidates list.txt --batch_size 3 --device cpu"
-    flags += " --dtype float32 --max_new_tokens 12 --predictions out.jsonl"
+    flags += " --dtype float32 --max_new_tokens 12 --predictions out.jsonl --columns source=source"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     done = subprocess.run([*torchrun, ROOT / "score.py", *flags.split()], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
