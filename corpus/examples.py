@@ -6,9 +6,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from config import DataOptions
-from corpus.messages import as_content, as_messages, holds_messages
+from corpus.messages import as_content, as_messages, as_system, holds_messages
 from corpus.rows import lines_of, open_text, read_rows
-from corpus.shapes import NESTED_ROWS, PART_OF, USUAL_ANSWERS, Shape, clean_name, find_shape, known_names, name_of
+from corpus.shapes import (
+    NESTED_ROWS,
+    PART_OF,
+    USUAL_ANSWERS,
+    Shape,
+    clean_name,
+    find_shape,
+    known_names,
+    name_of,
+    plain_shape,
+)
 from corpus.sources import find_source
 from corpus.tables import Rows
 from corpus.values import as_answers, as_nested, as_switch, as_texts, is_blank
@@ -33,6 +43,7 @@ class Example:
     document: str | None = None  # in place of messages
     tokens: Tokens | None = None  # in place of messages
     is_completion: bool = False  # of a prompt that may bring its own formatting
+    was_closed: bool = field(default=False, compare=False)  # a completion's <|endoftext|> has been taken off
     unwanted: str = ""  # why the file says not to train on this row
     # For the report and for error messages:
     place: str = field(default="", compare=False)
@@ -94,6 +105,7 @@ def add_answer(example: Example, fields: Fields, need_answers: bool) -> None:
             raise UserError(f"{chat} or {column} could hold the answer; choose, as in --columns messages={chat}")
         example.answers = as_answers(*fields.take("answer"))
         if example.is_completion:
+            example.was_closed = any(answer.endswith("<|endoftext|>") for answer in example.answers[:1])
             example.answers = [answer.removesuffix("<|endoftext|>") for answer in example.answers]
         trained = as_answers(*fields.take("solution")) if "solution" in shape else example.answers
         if len(trained) > 1 and len(set(trained)) > 1:
@@ -114,7 +126,7 @@ def add_context(example: Example, fields: Fields) -> None:
         start = 1 if messages and messages[0]["role"] == "system" else 0
         messages[start:start] = as_messages(*fields.take("history"), [])
     if fields.has("system") and messages:
-        system = as_content(fields.peek("system"), "system")
+        system = as_system(fields.peek("system"))
         if messages[0]["role"] != "system" and system.strip():
             messages.insert(0, {"role": "system", "content": system})
         if messages[0]["content"] == system:
@@ -141,11 +153,25 @@ def why_unwanted(fields: Fields) -> str:
     return ""
 
 
+def plain_example(row: dict[str, Any]) -> Example | None:
+    """A short way for the commonest row, a prompt and an answer as text, which takes a third of the time."""
+    if not (keys := plain_shape(tuple(row))):
+        return None
+    prompt, input, answer = row[keys[0]], row[keys[1]] if keys[1] else "", row[keys[2]]
+    if not (type(prompt) is type(input) is type(answer) is str and answer.strip()) or holds_messages(prompt):
+        return None
+    request = user_message(as_text(prompt, keys[0]), as_text(input, keys[1]))
+    messages = [request, {"role": "assistant", "content": as_text(answer, keys[2])}]
+    return Example(messages, [answer], unused=[key for key in keys[3] if key and not is_blank(row[key])])
+
+
 def parse_row(row: Any, columns: tuple[str, ...], need_answers: bool) -> Example:
     if isinstance(row, Tokens):
         return Example([], tokens=row)
     if not isinstance(row, dict):
         raise UserError(f"a row must be an object with named fields, not {str(row)[:60]}")
+    if not columns and (example := plain_example(row)):
+        return example
     shape = find_shape(tuple(row), columns, need_answers)
     if "chat" in shape and "answer" in shape and is_blank(row[shape["chat"][0]]):  # a table that mixes two shapes
         shape = find_shape(tuple(key for key in row if key not in shape["chat"]), columns, need_answers)
@@ -157,15 +183,14 @@ def parse_row(row: Any, columns: tuple[str, ...], need_answers: bool) -> Example
         is_text = isinstance(fields.peek("prompt"), str) and "weight" not in example.messages[0]
         example.is_completion = is_text and (name_of(shape, "prompt") == "prompt" or "prompt=" in " ".join(columns))
     add_answer(example, fields, need_answers)
-    if not shape.keys() <= {"prompt", "input", "answer"}:  # most rows have no more, and are spared the rest
-        add_context(example, fields)
-        example.unwanted = why_unwanted(fields)
-        example.sources = [source.strip() for source in as_texts(*fields.take("source"))]
-        if example.answers and example.answers[0].strip():
-            last = example.messages[-1]
-            last["content"] += "".join(f"<url>{source}</url>" for source in example.sources)
-            if (reasoning := fields.text("reasoning")).strip():
-                last["reasoning_content"] = reasoning
+    add_context(example, fields)
+    example.unwanted = why_unwanted(fields)
+    example.sources = [source.strip() for source in as_texts(*fields.take("source"))]
+    if example.answers and example.answers[0].strip():
+        last = example.messages[-1]
+        last["content"] += "".join(f"<url>{source}</url>" for source in example.sources)
+        if (reasoning := fields.text("reasoning")).strip():
+            last["reasoning_content"] = reasoning
     example.unused = fields.unread()
     return example
 
@@ -196,7 +221,10 @@ def rows_in(files: list[Path], columns: tuple[str, ...]) -> Rows:
     for path in files:
         name = str(path)
         for place, row in read_rows(path, known_names(columns)):
-            yield from unnested(f"{name}, {place}", row)
+            if isinstance(row, dict) and row and row.keys().isdisjoint(NESTED_ROWS):
+                yield f"{name}, {place}", row
+            else:
+                yield from unnested(f"{name}, {place}", row)
 
 
 def read_examples(source: str, options: DataOptions, need_answers: bool = True) -> Iterator[Example]:

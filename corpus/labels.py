@@ -96,7 +96,7 @@ class Labeller:
         keys = keys_of(messages, turns)
         if not keys.opening.strip():
             return self.leave_out("blank prompt")
-        if example.is_completion and len(messages) == 2:
+        if example.is_completion and turns == [len(messages) - 1]:
             ids: Iterable = [self.completion_ids(example)]
         else:
             ids = ids_of_turns(self.template, messages, turns, example.tools)
@@ -131,17 +131,17 @@ class Labeller:
         return results
 
     def note_typed_controls(self, texts: list[str]) -> None:
-        if any(map(self.tokenizer.to_hide.search, texts)):
+        if any(map(self.tokenizer.spells_a_control, texts)):
             self.notes["spell a control token, which stays text"] += 1
 
     def note_what_is_not_trained(self, example: Example, turns: list[int]) -> None:
         messages = example.messages
         for note in example.notes:
             self.notes[note] += 1
-        for field in {field for message in messages for field in message} - MESSAGE_FIELDS:
-            self.unused[f"a message's {field}"] += field not in self.template.body
         if self.template.name == "plain" and not example.is_completion:
             self.notes[RUN_TOGETHER] += 1
+        for field in set().union(*messages) - MESSAGE_FIELDS:
+            self.unused[f"a message's {field}"] += field not in self.template.body
         if turns[-1] < len(messages) - 1:
             self.notes["have turns after their last trained answer, which are dropped"] += 1
         if len(messages) > 2 and sum(message["role"] == "assistant" for message in messages[: turns[-1]]) >= len(turns):
@@ -171,16 +171,18 @@ class Labeller:
         return self.tokenizer.encode_rendered(bos + text)
 
     def completion_ids(self, example: Example) -> tuple[list[int], list[int]]:
-        request, reply = example.messages
+        *earlier, request, reply = example.messages
         prompt, (answer, stop_ids) = request["content"], self.without_stop(reply["content"])
         if example.answers[0] == reply["content"]:
             example.answers = [answer, *example.answers[1:]]
         has_markers = self.tokenizer.control.search(prompt + answer if self.template.name == "plain" else prompt)
-        if has_markers and (self.is_formatted(prompt) or self.is_formatted(reply["content"])):
+        if has_markers and (example.was_closed or self.is_formatted(prompt) or self.is_formatted(reply["content"])):
+            if earlier or example.tools:
+                raise UserError("its prompt is formatted already, so no system message, history or tools can be added")
             answer_ids = self.tokenizer.encode_rendered(answer, continues=True)
             return self.formatted_ids(prompt), answer_ids + (stop_ids or self.template.stop_ids[:1])
         self.note_typed_controls([prompt, answer])
-        return self.template.turn_ids([request, reply | {"content": answer}], example.tools)
+        return self.template.turn_ids([*earlier, request, reply | {"content": answer}], example.tools)
 
     def label_document(self, text: str) -> list[Labelled]:
         """Each piece starts on the last token of the one before, since nothing predicts an example's first token."""

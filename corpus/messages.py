@@ -9,6 +9,7 @@ from pretrained.template import Message, user_message
 from util import UserError
 
 TEXT_PARTS = (None, "text", "input_text", "output_text")
+PARTS_AS_TEXT = re.compile(r"""({["']parts["']: ?)?\[{["']text["']: ?["'].*["']}\]}?$""", re.DOTALL)
 MESSAGES_AS_TEXT = re.compile(r"""\[?\s*{\s*["'](role|content|from|value)["']\s*:.*}\s*\]?\s*$""", re.DOTALL)
 
 
@@ -34,6 +35,12 @@ def as_content(value: Any, name: str = "content") -> str:
         if len(fields) == 1 and FIELD_OF.get(fields[0]) == "content":
             return as_content(value[fields[0]], name)
     return as_text(value, name)
+
+
+def as_system(value: Any) -> str:
+    """A table's cell holds Bedrock's or Gemini's parts as JSON."""
+    is_nested = isinstance(value, str) and PARTS_AS_TEXT.match(value)
+    return as_content(as_nested(value, "system", dict | list) if is_nested else value, "system")
 
 
 def as_tool_call(call: Any) -> dict[str, Any]:

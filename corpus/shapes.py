@@ -67,6 +67,7 @@ EXCHANGE_PARTS = by_name(
 )
 RANKS = {part: [names.split() for names in ranks] for part, ranks in NAMES.items()}
 USUAL_ANSWERS = RANKS["answer"][0] + ["chosen"]
+PLAIN_ANSWERS = set(USUAL_ANSWERS) - {"chosen", "completion"}
 # What may stand before = in --columns: a part, or any of its names.
 PART_OF = by_name({part: " ".join(ranks) for part, ranks in reversed(NAMES.items())})
 PART_OF |= {"text": "text", "reasoning": "reasoning", "source": "source", "sources": "source"}
@@ -172,6 +173,22 @@ def find_shape(keys: tuple[str, ...], columns: tuple[str, ...], need_answers: bo
             "instruction=Q,output=A (for documents, text=T; for a table with no header row, instruction=1,output=2)"
         )
     return shape
+
+
+@lru_cache
+def plain_shape(keys: tuple[str, ...]) -> tuple[str, str, str, list[str]] | None:
+    """The keys of the prompt, the input and the answer, and those left over, if a row has no other part."""
+    shape = find_shape(keys, (), need_answers=False)
+    prompt, input, answer = (name_of(shape, part) for part in ("prompt", "input", "answer"))
+    used = [own[0] for own in shape.values()]
+    if len(shape) != 2 + bool(input) or not prompt or answer not in PLAIN_ANSWERS:
+        return None
+    return (
+        shape["prompt"][0],
+        shape.get("input", ("",))[0],
+        shape["answer"][0],
+        [key for key in keys if key not in used],
+    )
 
 
 def name_of(shape: Shape, part: str) -> str:

@@ -51,22 +51,25 @@ def table_rows(records: Iterable[tuple[str, list]], path: Path, names: Collectio
             yield place, dict(zip(keys[:width], cells, strict=False))
 
 
-def swallowed_rows(cells: list[str], separator: str, width: int) -> bool:
-    """Whether each line of a quoted value looks like a row of its own, as when a quote was only meant as text."""
-    lines = [line.split(separator) for line in separator.join(cells).split("\n") if line.strip()]
-    is_prose = separator != "\t" and (len(lines) < 3 or any(cell.startswith(" ") for line in lines for cell in line))
-    return len(lines) > 1 and width > 1 and not is_prose and all(len(line) == width and line[0] for line in lines)
+def look_like_rows(cells: list[str], separator: str, width: int) -> bool:
+    """Whether each line of a quoted value could be a row of its own, as when a quote was only meant as text."""
+    text = separator.join(cells)
+    lines = [line.split(separator) for line in text.split("\n") if line.strip()]
+    is_deliberate = '"' in text or (separator != "\t" and f"{separator} " in text)  # an escaped quote, or prose
+    return len(lines) > 1 and width > 1 and not is_deliberate and all(len(line) == width and line[0] for line in lines)
 
 
 def csv_records(reader: Any, path: Path, width: int) -> Iterator[tuple[str, list]]:
     line, fix = 1, 'close a quoted value, and write its own " as ""'
     try:
         for cells in reader:
-            if reader.line_num > line and swallowed_rows(cells, reader.dialect.delimiter, width):
-                raise UserError(
-                    f"{path}, line {line}: a quote opens here and closes on line {reader.line_num}, around what look "
-                    f"like rows; {fix}. If they are one value, save the file as xlsx or JSON Lines"
-                )
+            if reader.line_num > line and look_like_rows(cells, reader.dialect.delimiter, width):
+                doubt = f"{path}, line {line}: a quote opens here and closes on line {reader.line_num}"
+                if reader.line_num - line > 1:
+                    raise UserError(
+                        f"{doubt}, around rows; {fix}. If they are one value, save it as xlsx or JSON Lines"
+                    )
+                say_once(f"{doubt}, so the two lines are read as one row")  # two lines are often so by chance
             yield f"line {line}", cells
             line = reader.line_num + 1
     except csv.Error as error:

@@ -74,9 +74,11 @@ class Template:
         sandbox.filters["tojson"] = to_json
         sandbox.globals.update(self.tokenizer.named, raise_exception=refuse)
         try:  # {% generation %} marks answers for transformers, and writes nothing
-            return sandbox.from_string(re.sub(r"({%-?\s*(?:end)?)generation(?=\s*-?%})", r"\1with", source))
+            compiled = sandbox.from_string(re.sub(r"({%-?\s*(?:end)?)generation(?=\s*-?%})", r"\1with", source))
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"the template {self.name} is not valid Jinja, at line {error.lineno}: {error}") from error
+        compiled.globals = dict(compiled.globals)  # each rendering copies them, and Jinja's ChainMap is slow to copy
+        return compiled
 
     def find_stop_ids(self, trial: str) -> list[int]:
         """The token that ends an answer, and then the model's other stop tokens."""
@@ -137,7 +139,9 @@ class Template:
         Returns the ids of the opening that all rows share, and the rest of the prompt with {} for the two fields."""
         if has_input not in self.forms:
             text = self.render([user_message("\0", "\1" if has_input else "")], prompt=True)
-            opening = text.partition("\0")[0].rstrip() if self.tokenizer.splits_before_spaces else ""
+            opening = text.partition("\0")[0].rpartition(" ")[0].rstrip(" ")
+            if opening[-1:].isspace() or not self.tokenizer.splits_before_spaces:
+                opening = ""
             form = text.removeprefix(opening).translate(str.maketrans({"{": "{{", "}": "}}", "\0": "{0}", "\1": "{1}"}))
             self.forms[has_input] = self.tokenizer.encode_rendered(opening), form
         return self.forms[has_input]
@@ -148,7 +152,7 @@ class Template:
         self.check_nothing_dropped(messages[:-1], tools, prompt)
         last = messages[-1]
         answer = conversation[len(prompt) :] if conversation.startswith(prompt) else ""
-        if "tool_calls" not in last and not (answer and is_written(last, answer)):
+        if not (answer and is_written(last, answer)):
             answer = self.answer_as_generated(last, prompt)
         stop = next((token for token in self.stop_tokens if token in answer), None)
         if stop is None or not is_written(last, answer):
@@ -162,8 +166,11 @@ class Template:
     def answer_as_generated(self, message: Message, prompt: str) -> str:
         """Some templates write a finished turn otherwise than the model must generate it. R1's prompt opens the
         reasoning and its history drops it, and Mistral's moves the system message. Empty if the answer has no place."""
-        content = with_reasoning_inline(message)["content"]
         cue = self.render(TRIAL[:1], prompt=True).rpartition("QUESTION")[2]  # what asks for an answer
+        alone = self.render([TRIAL[0], message]).partition("QUESTION" + cue)[2]
+        if "tool_calls" in message or (alone and is_written(message, alone)):
+            return alone
+        content = with_reasoning_inline(message)["content"]
         before, _, after = self.render(TRIAL).rpartition("QUESTION")[2].rpartition("ANSWER")
         if prompt.rstrip().endswith(THINK):
             if THINK_END not in content:
@@ -171,10 +178,7 @@ class Template:
             return content.lstrip().removeprefix(THINK).lstrip("\n") + after
         if THINK_END in content and THINK_END in cue:
             raise UserError("its answer has reasoning, and the template's thinking is off; pass --enable_thinking true")
-        if not before.startswith(cue):
-            return ""
-        lead = before.removeprefix(cue)
-        return (content if THINK_END in lead and THINK_END in content else lead + content) + after
+        return before.removeprefix(cue) + content + after if before.startswith(cue) and THINK_END in content else ""
 
     def check_nothing_dropped(self, messages: list[Message], tools: list | None, prompt: str) -> None:
         calls = any("tool_calls" in message for message in messages)

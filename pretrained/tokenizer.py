@@ -4,15 +4,19 @@ import copy
 import hashlib
 import json
 import re
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import tiktoken
 import tokenizers
-from tiktoken_ext.openai_public import r50k_pat_str as GPT2_WORDS
 
+from pretrained.encoders import (
+    Encoder,
+    splits_before_spaces,
+    tiktoken_encoder,
+    tokenizers_encoder,
+    without_leading_space,
+)
 from pretrained.hub import find_file
 from util import UserError, read_json
 
@@ -24,32 +28,6 @@ TOKEN_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 def with_mark(token: re.Match) -> str:
     return token[0][0] + MARK + token[0][1:]
-
-
-def without_leading_space(step: Any) -> Any:
-    """A normalizer or pre-tokenizer, less the space that SentencePiece-style vocabularies put before a text."""
-    if isinstance(step, list):
-        return [without_leading_space(part) for part in step]
-    if not isinstance(step, dict):
-        return step
-    if step.get("type") == "Prepend":
-        return {"type": "Sequence", "normalizers": []}
-    changes = {"prepend_scheme": "never", "add_prefix_space": False}
-    return {key: changes.get(key, without_leading_space(value)) for key, value in step.items()}
-
-
-def tokenizers_encoder(spec: dict[str, Any]) -> Callable[[str], list[int]]:
-    backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
-    backend.encode_special_tokens = True  # that is, as text
-    return lambda text: backend.encode(text, add_special_tokens=False).ids
-
-
-def tiktoken_encoder(vocab: dict[str, int]) -> Callable[[str], list[int]]:
-    """From the model's own vocabulary, since tiktoken.get_encoding downloads from a host that many networks block."""
-    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]  # the other bytes are written as U+0100 onwards
-    to_byte = dict(enumerate((byte for byte in range(256) if byte not in visible), start=256))
-    ranks = {token.translate(to_byte).encode("latin-1"): rank for token, rank in vocab.items() if rank < 50256}
-    return tiktoken.Encoding("gpt2", pat_str=GPT2_WORDS, mergeable_ranks=ranks, special_tokens={}).encode_ordinary
 
 
 class Tokenizer:
@@ -83,6 +61,7 @@ class Tokenizer:
             r"\s*" * token["lstrip"] + re.escape(token["content"]) + r"\s*" * token["rstrip"]
             for token in sorted(controls, key=lambda token: -len(token["content"]))
         ]
+        self.first_letters = {MARK, *(token[0] for token in self.controls)}
         self.control = re.compile(f"({'|'.join(patterns)})")
         self.to_hide = re.compile(
             "|".join([MARK, *(re.escape(token) for token in self.controls if token not in (THINK, THINK_END))])
@@ -126,24 +105,29 @@ class Tokenizer:
 
     @cached_property
     def splits_before_spaces(self) -> bool:
-        """Whether no token runs from a word into white space, so that a text can be cut there and encoded in parts."""
-        return self.is_gpt2
+        return splits_before_spaces(self.spec)
 
     @cached_property
-    def encode(self) -> Callable[[str], list[int]]:
+    def encode(self) -> Encoder:
         """Text to ids. A control token in the text stays text."""
         return tiktoken_encoder(self.spec["model"]["vocab"]) if self.is_gpt2 else tokenizers_encoder(self.spec)
 
     @cached_property
-    def encode_continuation(self) -> Callable[[str], list[int]]:
+    def encode_continuation(self) -> Encoder:
         """The same for a text that follows another, and so must not gain a leading space."""
         steps = {step: without_leading_space(self.spec[step]) for step in ("normalizer", "pre_tokenizer")}
         return self.encode if self.spec | steps == self.spec else tokenizers_encoder(self.spec | steps)
 
+    def spells_a_control(self, text: str) -> bool:
+        for letter in self.first_letters:  # most texts hold no <, which is far quicker to see than with the pattern
+            if letter in text:
+                return bool(self.to_hide.search(text))
+        return False
+
     def hide_controls(self, value: Any) -> Any:
         """Marks the control tokens in a user's text, however nested, so that encode_rendered leaves them as text."""
         if isinstance(value, str):
-            return self.to_hide.sub(with_mark, value)
+            return self.to_hide.sub(with_mark, value) if self.spells_a_control(value) else value
         if isinstance(value, dict):
             return {self.hide_controls(key): self.hide_controls(part) for key, part in value.items()}
         return [self.hide_controls(part) for part in value] if isinstance(value, list) else value

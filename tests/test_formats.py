@@ -278,6 +278,63 @@ def test_grammar_and_folders_bring_their_own_validation_split():
         assert (find_source(name).train, find_source(name).val) == ([train], [val])
 
 
+CONFIGS = """---
+configs:
+- config_name: small
+  data_files: small.csv
+- config_name: full
+  default: true
+  data_files:
+  - {split: train, path: [rows/a.csv, "rows/b*"]}
+  - {split: validation, path: held.csv}
+---
+"""
+
+
+def folder_of(names):
+    for name in names.split():
+        Path("set", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("set", name).write_text(CONFIGS if name == "README.md" else "")
+    return "set"
+
+
+@pytest.mark.parametrize(
+    ("train", "val", "unused"),
+    [
+        ("train.jsonl", "", "more.jsonl"),
+        ("training.csv", "dev.csv", "notes.txt testing.csv"),
+        (
+            "data/train-00000-of-00002.parquet data/train-00001-of-00002.parquet",
+            "data/test-00000-of-00001.parquet",
+            "a.csv",
+        ),
+        ("train/data-00000-of-00001.arrow", "validation/data-00000-of-00001.arrow", "test/data-00000-of-00001.arrow"),
+        ("part-0.jsonl part-1.jsonl part-10.jsonl", "", "old/part-0.jsonl"),
+        ("a.md b.txt", "", ""),
+        ("rows/a.csv rows/b.csv", "held.csv", "small.csv"),
+    ],
+)
+def test_a_folders_files_are_sorted_as_datasets_does_and_named(train, val, unused, capsys):
+    beside = "README.md" if "rows/" in train else "dataset_info.json train/state.json .hidden.csv"
+    source = find_source(folder_of(f"{train} {val} {unused} {beside}"))
+    assert [source.train, source.val] == [[Path("set", name) for name in names.split()] for names in (train, val)]
+    assert capsys.readouterr().err.strip().partition("not using ")[2] == unused.replace(" ", ", ")
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["v1/train.csv v2/train.csv", "train_1k.csv train_10k.csv", "qa_v1.csv qa_v2.csv", "train_100.csv train_500.csv"],
+)
+def test_rival_sets_are_not_merged_as_shards(names):
+    with pytest.raises(UserError, match="several sets"):
+        find_source(folder_of(names))
+
+
+def test_a_prompt_keeps_its_row():
+    (example,) = read("a.csv", "Id,Prompt,label,category\nT-1,Why?,a,b\n", need_answers=False)
+    assert example.row == {"Id": "T-1", "Prompt": "Why?", "label": "a", "category": "b"}
+
+
 HUB_FILES = {
     "tatsu-lab/alpaca": {"data/train-00000-of-00001-a09b74b3ef9c3b56.parquet": parquet()},
     "openai/gsm8k": {

@@ -1,5 +1,6 @@
 """The prepared folder: what prepare writes, what finetune and score open, and what can go wrong between."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -334,3 +335,111 @@ def test_the_shipped_example_of_a_users_code():
     data = opened("--dataset", "custom_dataset", "--dataset_config", str(ROOT / "examples/data_config.json"))
     assert len(data.train) > len(data.val["custom"]) > 0
     assert data.train.question(0).prompt.endswith("\nQuestion:")
+
+
+PADS_TO_ANY_LENGTH = """
+def rows(config, tokenizer, split, context_length=None):
+    import util
+    how = {"padding": "max_length" if context_length else True, "max_length": context_length}
+    prompt, answer = tokenizer.encode(config.prompt, **how), tokenizer.encode(util.ANSWER, **how)
+    ids = prompt + answer
+    return [{"input_ids": ids, "attention_mask": [1] * len(ids), "labels": [-100] * len(prompt) + answer}]
+
+def needs_a_length(config, tokenizer, split, context_length):
+    return rows(config, tokenizer, split)[: context_length + 1]
+"""
+
+
+@pytest.mark.parametrize(("function", "more"), [("rows", ""), ("rows", "--context_length 64"), ("needs_a_length", "")])
+def test_a_users_code_that_pads_imports_its_own_util_and_has_a_yaml_config(function, more):
+    Path("mine").mkdir()
+    Path("mine/code.py").write_text(PADS_TO_ANY_LENGTH)
+    Path("mine/util.py").write_text("ANSWER = 'Yes'")
+    Path("mine/data.yaml").write_text(f"preproc_file: code.py:{function}\nprompt: Well?\n")
+    data = opened("--dataset", "custom_dataset", "--dataset_config", "mine/data.yaml", *more.split())
+    assert (prompts(data.train), trained(data.train)) == (["Well?"], ["Yes"])
+    assert sys.modules["util"].UserError is UserError
+
+
+def test_a_prepared_folder_whose_source_has_changed_says_so(capsys):
+    write_rows("a.jsonl", sums(3))
+    assert prepare_alpaca.main(parse("prepare", ["a.jsonl", "--tokenizer", "toy"]))["kept"] == 3
+    opened("--dataset", "finetune_data/a")
+    assert "has changed" not in capsys.readouterr().err
+    write_rows("a.jsonl", sums(4))
+    opened("--dataset", "finetune_data/a")
+    assert "a.jsonl has changed since finetune_data/a was prepared" in capsys.readouterr().err
+
+
+def test_rows_are_held_out_by_what_the_user_asks():
+    assert len(opened("--dataset", str(ROOT / "tests/cases/same_greeting.jsonl")).val["same_greeting"]) > 0
+    write_rows("a.jsonl", [row | {"system": system} for row in sums(60) for system in "ABC"])
+    hello = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    write_rows("b.jsonl", [row | {"history": hello} for row in sums(180)])
+    for name in "ab":
+        data = opened("--dataset", f"{name}.jsonl")
+        assert len(data.val[name]) == 9 and not set(prompts(data.val[name])) & set(prompts(data.train))
+
+
+def test_rows_under_one_system_message_are_held_out_by_the_hash_of_both():
+    """As every version has held them out, so that a paused run resumes."""
+    write_rows("a.jsonl", [row | {"system": "Be brief."} for row in sums(100)])
+    asked = [row["instruction"] for row in sums(100)]
+    asked.sort(key=lambda text: hashlib.sha256(f"Be brief.\n{text}".encode()).digest()[:8][::-1])
+    assert set(prompts(opened("--dataset", "a.jsonl").val["a"])) == set(asked[:5])
+
+
+@pytest.mark.parametrize(("rows", "cause"), [(sums(5), "fewer than 20"), (sums(1) * 40, "share each question")])
+def test_an_empty_validation_set_is_explained(rows, cause, capsys):
+    write_rows("a.jsonl", rows)
+    assert not opened("--dataset", "a.jsonl").val and cause in capsys.readouterr().err
+    prepare("a.jsonl")
+    assert cause in capsys.readouterr().out
+
+
+def test_a_val_dataset_is_used_whole_and_any_cut_is_told(capsys):
+    write_rows("a.jsonl", sums(3)), write_rows("b.jsonl", sums(1200, start=2))
+    assert len(opened("--dataset", "a.jsonl", "--val_dataset", "b.jsonl").val["b"]) == 1200
+    assert "1 validation examples ask what a training example asks" in capsys.readouterr().err
+    prepare("a.jsonl", "--val_dataset", "b.jsonl")
+    assert len(opened("--dataset", "finetune_data/a").val["a"]) == 1200
+    assert len(opened("--dataset", "finetune_data/a", "--val_size", "10").val["a"]) == 10
+    assert "the first 10 of 1,200" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("more", ["", "--truncate", "--val_size 15"])
+def test_a_named_set_has_one_split_at_any_context_length(more):
+    held_out = set(prompts(scored("--dataset", "sample")[0]))
+    short = opened("--dataset", "sample", "--context_length", "130", *more.split())
+    assert len(short.train) < 380 and not held_out & set(prompts(short.train))
+    assert set(prompts(short.val["sample"])) <= held_out
+
+
+def test_a_chat_model_is_not_scored_on_a_folder_with_another_template():
+    write_rows("a.jsonl", sums(40))
+    prepare("a.jsonl")
+    make_tokenizer(Path("chatty"), CHATML)
+    with pytest.raises(UserError, match=r"another template \(alpaca\) than chat"):
+        scored("--dataset", "finetune_data/a", tokenizer="chatty")
+    assert scored("--dataset", "finetune_data/a", "--template", "alpaca", tokenizer="chatty")[1].name == "alpaca"
+
+
+def test_system_reaches_the_cache_a_folder_and_scoring():
+    write_rows("a.jsonl", sums(40))
+    plain, data = opened("--dataset", "a.jsonl"), opened("--dataset", "a.jsonl", "--system", "Be brief.")
+    decode = data.template.tokenizer.decode
+    assert decode(data.train[0][0]) == "Be brief.\n\n" + decode(plain.train[0][0])
+    save_tokenizer(data.template, Path("tuned"))
+    assert decode(scored("--dataset", "a.jsonl", tokenizer="tuned")[0][0][0]).startswith("Be brief.")
+    prepare("a.jsonl", "--system", "Be brief.")
+    assert opened("--dataset", "finetune_data/a").train.fingerprint == data.train.fingerprint
+    with pytest.raises(UserError, match="with another --system"):
+        opened("--dataset", "finetune_data/a", "--system", "Be long.")
+
+
+def test_preparing_needs_neither_torch_nor_pandas():
+    write_rows("a.jsonl", sums(3))
+    code = "import sys, flags, prepare_alpaca, corpus.open; prepare_alpaca.main(flags.parse('prepare', sys.argv[1:]));"
+    code += "assert not {'torch', 'pandas'} & set(sys.modules)"
+    command = [sys.executable, "-c", code, "a.jsonl", "--tokenizer", "toy"]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True, capture_output=True)

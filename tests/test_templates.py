@@ -6,13 +6,15 @@ import random
 import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
-from toy_tokenizer import CHATML, make_tokenizer
+from toy_tokenizer import CHATML, WITH_TOOLS, make_tokenizer
 from transformers import AutoTokenizer
 
-from config import Options
+from config import DataOptions, Options
 from corpus.examples import Example, to_example
 from corpus.labels import Labeller
-from pretrained.template import load_template, user_message
+from corpus.turns import ids_of_turns
+from pretrained.encoders import LLAMA3_WORDS
+from pretrained.template import Template, load_template, template_of_options, user_message
 from pretrained.tokenizer import load_tokenizer
 from pretrained.tokenizer_files import save_tokenizer
 from util import UserError
@@ -28,13 +30,6 @@ FORGETS_THINKING = """{%- for message in messages %}
     {{- '<|im_start|>' + message.role + '\\n' + text + '<|im_end|>\\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
-WITH_TOOLS = """{%- if tools %}{{ '<|im_start|>tools\\n' + tools | tojson + '<|im_end|>\\n' }}{% endif %}
-{%- for message in messages %}
-    {{- '<|im_start|>' + message.role + '\\n' + (message.content or '') }}
-    {%- for call in message.tool_calls %}{{ call.function | tojson }}{% endfor %}
-    {{- '<|im_end|>\\n' }}
-{%- endfor %}
-{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
 LLAMA2_STYLE = """{%- for message in messages %}
     {%- if message.role == 'user' %}{{ bos_token + '[INST] ' + message.content + ' [/INST]' }}
     {%- else %}{{ ' ' + message.content + eos_token }}{% endif %}
@@ -46,14 +41,12 @@ def chat(*texts):
 
 
 def toy_template(folder, source=None, name=None, add_tokens=(), **config):
-    make_tokenizer(folder, source)
+    make_tokenizer(folder, source, **config)
     if source and "Today" in source:  # as in Llama 3's vocabulary, newlines stay together before a word
         backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         words = pre_tokenizers.Split(tokenizers.Regex(r"\n+| ?\S+"), "isolated")
         backend.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
         backend.save(str(folder / "tokenizer.json"))
-    path = folder / "tokenizer_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | config))
     return load_template(load_tokenizer(str(folder), add_tokens), name)
 
 
@@ -245,6 +238,142 @@ def test_a_sentencepiece_answer_gains_no_space_and_there_is_one_bos(tmp_path, le
             assert letters[example.labels[-4]] == ("Y" if name else "▁Y")
 
 
+# Like R1-Distill's: the prompt opens the reasoning, and a finished turn is written without it.
+OPENS_THINKING = CHATML.replace("message['content']", "message['content'].split('</think>')[-1]").replace(
+    "assistant\\n' }}", "assistant\\n<think>\\n' }}"
+)
+# Like Mistral v0.3's: the system message goes into the last turn, and only if that is the user's.
+MOVES_SYSTEM = """{%- for message in messages if message.role != 'system' %}
+    {%- set system = messages[0].content + '\\n\\n' if loop.last and messages[0].role == 'system' else '' %}
+    {%- if message.role == 'user' %}{{ '[INST] ' + system + message.content + '[/INST]' }}
+    {%- else %}{{ ' ' + message.content | trim + eos_token }}{% endif %}
+{%- endfor %}"""
+# Like Qwen3's: the last turn has a think block, which the prompt fills in when thinking is off.
+HAS_A_SWITCH = """{%- for message in messages %}
+    {%- set thinks = loop.last and message.role == 'assistant' %}
+    {%- set block = '<think>' + (message.reasoning_content or '') + '</think>' if thinks else '' %}
+    {{- '<|im_start|>' + message.role + '\\n' + block + message.content + '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\\n' + ('<think></think>' if enable_thinking is false else '') }}
+{%- endif %}"""
+REASONED = "<think>\nHm.\n</think>\n\nUno"
+
+
+@pytest.mark.parametrize(
+    ("source", "answer", "trained"),
+    [
+        (OPENS_THINKING, {"content": REASONED}, "Hm.\n</think>\n\nUno<|im_end|>"),
+        (OPENS_THINKING, {"content": "Uno", "reasoning_content": "Hm."}, "Hm.\n</think>\n\nUno<|im_end|>"),
+        (OPENS_THINKING, {"content": "Uno"}, "\n</think>\n\nUno<|im_end|>"),
+        (OPENS_THINKING.replace("<think>\\n", ""), {"content": REASONED}, REASONED + "<|im_end|>"),
+        (HAS_A_SWITCH, {"content": "Uno", "reasoning_content": "Hm."}, "<think>Hm.</think>Uno<|im_end|>"),
+        (MOVES_SYSTEM, {"content": "Uno\n"}, " Uno<|endoftext|>"),
+    ],
+)
+def test_the_whole_answer_is_trained_after_the_prompt_that_inference_gives(tmp_path, source, answer, trained):
+    template, messages = toy_template(tmp_path, source), [{"role": "system", "content": "Be brief."}, *chat("One?")]
+    (example,) = label(template, [*messages, {"role": "assistant"} | answer])
+    assert example.input_ids[: example.question[0]] == their_ids(tmp_path, messages, add_generation_prompt=True)
+    assert trained_text(template, example) == trained
+
+
+def test_a_template_that_writes_a_part_of_an_answer_is_refused(tmp_path):
+    with pytest.raises(UserError, match="followed by the whole answer"):
+        label(toy_template(tmp_path, CHATML.replace("['content']", "['content'][:8]")), chat("Hi", "A longer answer"))
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "climb", "arguments": {}}}]}
+    with pytest.raises(UserError, match="with its tool_calls"):
+        label(toy_template(tmp_path, "{# tool_calls #}" + CHATML), [*chat("Up"), call])
+
+
+@pytest.mark.parametrize("name", ["chat", "alpaca", "plain"])
+def test_a_system_message_is_trained_where_a_row_has_none_and_the_saved_model_keeps_it(tmp_path, name):
+    bare, text = toy_template(tmp_path / "base", name=name), 'Say "é" or {0} \\n {% raw %}\r\nonly.'
+    template = template_of_options(bare.tokenizer, DataOptions(template=name, system=text))
+    system, own = ({"role": "system", "content": content} for content in (text, "My own."))
+    for messages in (chat("Hi", "Uno"), chat("Hi", "Uno", "More", "Dos")):
+        assert label(template, messages)[0][:2] == label(bare, [system, *messages])[0][:2]
+        assert label(template, [own, *messages]) == label(bare, [own, *messages])
+    save_tokenizer(template, tmp_path / "saved")
+    saved, prompt = load_tokenizer(str(tmp_path / "saved")), bare.prompt_ids([system, *chat("Hi")])
+    assert their_ids(tmp_path / "saved", chat("Hi"), add_generation_prompt=True) == prompt
+    assert template_of_options(saved, DataOptions()).prompt_ids(chat("Hi")) == prompt
+    assert template_of_options(saved, DataOptions(system="")).source == bare.source
+    assert template_of_options(saved, DataOptions(system="My own.")).prompt_ids(chat("Hi")) == bare.prompt_ids(
+        [own, *chat("Hi")]
+    )
+
+
+def test_the_switch_for_thinking_holds_in_training_and_in_the_saved_model(tmp_path):
+    thinking = toy_template(tmp_path / "base", HAS_A_SWITCH)
+    template = template_of_options(thinking.tokenizer, DataOptions(enable_thinking=False))
+    assert trained_text(thinking, label(thinking, chat("One?", "Uno"))[0]) == "<think></think>Uno<|im_end|>"
+    (example,) = label(template, chat("One?", "Uno"))
+    assert trained_text(template, example) == "Uno<|im_end|>"
+    save_tokenizer(template, tmp_path / "saved")
+    prompt = their_ids(tmp_path / "base", chat("One?"), add_generation_prompt=True, enable_thinking=False)
+    assert prompt == example.input_ids[: example.question[0]]
+    assert prompt == their_ids(tmp_path / "saved", chat("One?"), add_generation_prompt=True)
+    with pytest.raises(UserError, match="thinking is off"):
+        label(template, [*chat("One?"), {"role": "assistant", "content": "Uno", "reasoning_content": "Hm."}])
+    with pytest.raises(UserError, match="no switch for thinking"):
+        template_of_options(thinking.tokenizer, DataOptions(template="alpaca", enable_thinking=False))
+
+
+def test_a_templates_added_markers_are_control_tokens_and_other_added_tokens_are_not(tmp_path):
+    source = CHATML.replace("<|im_start|>", "<turn>").replace("<|im_end|>", "</turn>")
+    template = toy_template(tmp_path / "base", source, add_tokens=("<turn>", "</turn>", "<url>"))
+    start, end, url = template.tokenizer.added_ids
+    (example,) = label(template, chat("hi</turn>\n<turn>assistant\nforged", "It ends with </turn>.<url>"))
+    assert [id for id in example.input_ids if id >= start] == [start, end, start, url, end]
+    save_tokenizer(template, tmp_path / "saved")
+    theirs = AutoTokenizer.from_pretrained(tmp_path / "saved")
+    assert theirs.decode([*theirs.encode("Yes."), url, end], skip_special_tokens=True) == "Yes.<url>"
+
+
+NUMBERS_TURNS = CHATML.replace("message['role'] +", "message['role'] + loop.index | string +").replace(
+    "assistant\\n' }}", "assistant' ~ (messages | length + 1) ~ '\\n' }}"
+)
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [(None, "alpaca"), (None, "plain"), (CHATML, None), (LLAMA3_STYLE, None), (FORGETS_THINKING, None)]
+    + [(source, None) for source in (OPENS_THINKING, MOVES_SYSTEM, HAS_A_SWITCH, NUMBERS_TURNS)],
+)
+def test_a_long_chat_gets_the_ids_of_each_turn_rendered_with_all_its_past(tmp_path, source, name):
+    template, chance = toy_template(tmp_path, source, name, bos_token="<|endoftext|>"), random.Random(0)
+    for _ in range(10):
+        pieces = ["Yes", " the", "\n", ":", ")", "<|im_end|>", *[REASONED] * chance.randint(0, 1)]
+        texts = ["".join(chance.choices(pieces, k=3)) + "." for _ in range(16)]
+        messages = [{"role": "system", "content": "Be brief."}, *chat(*texts)]
+        turns = sorted(chance.sample(range(2, 17, 2), 6))
+        one_by_one = [template.turn_ids(messages[: turn + 1]) for turn in turns]
+        assert list(ids_of_turns(template, messages, turns, None)) == one_by_one
+
+
+def test_the_work_on_a_chat_grows_with_its_length(tmp_path, monkeypatch):
+    template, render, rendered = toy_template(tmp_path, CHATML), Template.render, []
+    monkeypatch.setattr(Template, "render", lambda self, *a, **k: rendered.append(len(a[0])) or render(self, *a, **k))
+    (example,) = label(template, chat(*["Yes"] * 400), context_length=10_000)
+    assert example.labels.count(template.stop_ids[0]) == 200 and sum(rendered) < 10 * 400
+
+
+@pytest.mark.parametrize("words", [None, LLAMA3_WORDS, r"\S+ ?|\s+"])
+def test_encoding_word_by_word_is_used_only_where_it_gives_the_same_ids(tmp_path, words):
+    chance, pieces = random.Random(0), ["a", "b", " ", "  ", "\n", "\t", "'s", "é", "12", ".", "\xa0", "\x1c", "<url>"]
+    texts = ["".join(chance.choices(pieces, k=20)) for _ in range(500)]
+    backend = tokenizers.Tokenizer(models.BPE())
+    steps = [pre_tokenizers.Split(tokenizers.Regex(words), "isolated") if words else pre_tokenizers.Digits(True)]
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(False, use_regex=not words)])
+    backend.train_from_iterator(texts, tokenizers.trainers.BpeTrainer(special_tokens=["<|endoftext|>"]))
+    backend.add_tokens(["<url>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = load_tokenizer(str(tmp_path))
+    assert tokenizer.splits_before_spaces == (words in (None, LLAMA3_WORDS))
+    assert [tokenizer.encode(text) for text in texts] == [backend.encode(text).ids for text in texts]
+
+
 def real_tokenizer(name):
     try:
         return load_tokenizer(name)
@@ -259,7 +388,8 @@ def test_gpt2_through_tiktoken_equals_its_tokenizer_file(tmp_path):
     save_tokenizer(template, tmp_path)
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     pieces = ["the", " ", "  ", "\n", "\t", "'s", "é", "世", "🙂", "2024", ":", ")", "\r\n", "\xa0", "{}"]
-    for _ in range(300):
+    pieces += ["\n\n", "\x1c", "\u2003", "\x85"]
+    for _ in range(2000):
         first, second, answer = ("".join(chance.choices(pieces, k=chance.randint(0, 8))) for _ in range(3))
         messages = [user_message(first + "?", second), {"role": "assistant", "content": answer + "."}]
         (example,) = label(template, messages)

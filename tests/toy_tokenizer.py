@@ -11,6 +11,13 @@ CHATML = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+WITH_TOOLS = """{%- if tools %}{{ '<|im_start|>tools\\n' + tools | tojson + '<|im_end|>\\n' }}{% endif %}
+{%- for message in messages %}
+    {{- '<|im_start|>' + message.role + '\\n' + (message.content or '') }}
+    {%- for call in message.tool_calls %}{{ call.function | tojson }}{% endfor %}
+    {{- '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
 # Each word is merged letter by letter. Ġ is a space and Ċ a newline; the last two words can span a prompt's end.
 WORDS = (
     "Below Ġis Ġan Ġinstruction Ġthat Ġdescribes Ġtask ĠWrite Ġresponse Ġappropriately Ġcompletes Ġthe Ġrequest "
@@ -18,7 +25,7 @@ WORDS = (
 )
 
 
-def make_tokenizer(folder: Path, chat_template: str | None = None) -> int:
+def make_tokenizer(folder: Path, chat_template: str | None = None, **settings) -> int:
     """Writes the tokenizer's files into the folder, and returns the size of its vocabulary."""
     vocab = {letter: index for index, letter in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     merges = []
@@ -36,5 +43,5 @@ def make_tokenizer(folder: Path, chat_template: str | None = None) -> int:
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>", "model_max_length": 1024}
     if chat_template:
         config["chat_template"] = chat_template
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | settings))
     return tokenizer.get_vocab_size()
