@@ -50,8 +50,8 @@ def label_table(confusions: Confusions) -> str:
         lines.append(f"and {len(labels) - SHOWN_LABELS:,} rarer labels")
     if invented := len(scores) - len(labels):
         lines.append(
-            f"{invented:,} distinct answers are no row's label, and macro_f1 counts each as a label with an F1 of 0. "
-            "--candidates holds answers to a list."
+            f"Distinct answers that are no row's label: {invented:,}. macro_f1 counts each as a label with an F1 of 0; "
+            "--candidates holds the answers to a list."
         )
     mistakes = [(pair, count) for pair, count in confusions.most_common() if pair[0] != pair[1]]
     if mistakes:

@@ -47,6 +47,14 @@ def test_the_installed_functions_work_beside_a_users_modules(python):
     assert done.returncode == 0 and Path("tokens/train.arrow").exists(), done.stderr
 
 
+def test_a_library_for_one_kind_of_file_is_not_imported_until_one_is_met():
+    script = "import sys, export, finetune, prepare_alpaca, sample, score; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert not {"chardet", "huggingface_hub", "matplotlib", "openpyxl", "transformers", "yaml"} & set(
+        imported.stdout.split()
+    )
+
+
 def test_every_dependency_but_torch_has_a_floor_and_a_cap():
     lines = [line.partition("#")[0].strip() for line in (ROOT / "requirements.txt").read_text().splitlines()]
     assert [line for line in lines if line and not re.fullmatch(r"[\w-]+>=[\d.]+,<\d+", line)] == ["torch>=2.9"]
