@@ -19,6 +19,7 @@ FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 RUN_LENGTH = {"num_epochs", "max_steps"}
 MODEL_SIZES = ("n_layer", "n_embd", "n_head", "block_size")
 CHOSEN_FOR_THE_MACHINE = ("device", "layout", "micro_batch_tokens", "compile")
+SPLITS_TRAINING = ("parallel", "tensor_parallel", "pipeline_parallel")
 
 
 def is_list(name: str) -> bool:
@@ -255,6 +256,8 @@ def parse(command: str, arguments: list[str], description: str | None = None) ->
     if command == "finetune" and only_names_a_run and (run_values := remembered_options(Path(values["output_dir"]))):
         say(f"Using the options that {values['output_dir']} was started with.")
     values = {name: tidy(name, value) for name, value in on_top_of_run(run_values, values).items()}
+    if command != "finetune":  # a config file may be a training job's
+        values = {name: value for name, value in values.items() if name not in SPLITS_TRAINING}
     if command == "score" and not values.get("dataset"):
         values["dataset"] = ()  # stands for the validation set of the model's run
     options = Options(**values)

@@ -183,7 +183,7 @@ def side_by_side(before: dict[str, Any], after: dict[str, Any]) -> str:
 
 def main(options: Options) -> dict[str, Any]:
     """Returns the figures that it prints."""
-    device = Device(replace(options, parallel="ddp"))  # a config file may be a training run's
+    device = Device(options)
     path = Path(options.predictions or "")
     if options.predictions:
         device.on_main(lambda: check_writable(path))

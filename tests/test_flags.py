@@ -92,6 +92,11 @@ def test_a_faulty_config_file_is_refused(content, message):
     assert re.search(message, refusal("a.yaml"))
 
 
+def test_only_training_splits_the_model():
+    Path("a.yaml").write_text("parallel: fsdp")
+    assert [options_of("a.yaml", command).splits_model for command in ("finetune", "score", "sample")] == [1, 0, 0]
+
+
 def test_exact_synonyms_are_accepted():
     theirs = "--model-name-or-path m --lr 0.5 --max_seq_length 64 --max_grad_norm 2 --use_peft True --lora_r 4"
     ours = "--init m --learning_rate 0.5 --context_length 64 --grad_clip 2 --use_peft --lora_rank 4"
