@@ -23,7 +23,6 @@ lint: $(VENV)/.nanosft-test
 	$(PYTHON) -m mypy
 
 gpu-check: install
-	$(PYTHON) -m pip install -q pytest
 	$(PYTHON) bench/gpu_check.py
 
 # transformers 5 needs a newer huggingface_hub than our floor.

@@ -19,11 +19,11 @@ import torch
 import transformers
 
 import config
+import sample
 from corpus.examples import read_examples
 from device import Device
 from flags import parse
 from inference.generate import context_of, generate
-from pretrained.build import load_for_inference
 from pretrained.template import Template
 
 
@@ -50,17 +50,20 @@ def main() -> None:
     options = parse("score", ["--init=gpt2", "--dataset=sample", "--max_new_tokens=64", *sys.argv[1:]], __doc__)
     device = Device(options)
     transformers.logging.disable_progress_bar()
-    model, template = load_for_inference(options.init, options, device)
+    engine = sample.load(device, options)
+    template = engine.template
     peer = transformers.AutoModelForCausalLM.from_pretrained(options.init, dtype=device.dtype).to(device.where).eval()
     every = (template.prompt_ids(example.messages[:-1]) for example in read_examples(options.dataset[0], options))
-    prompts = list(islice((ids for ids in every if len(ids) + options.max_new_tokens < context_of(model, options)), 64))
+    prompts = list(
+        islice((ids for ids in every if len(ids) + options.max_new_tokens < context_of(engine, options)), 64)
+    )
     lengths = sorted(map(len, prompts))
     print(f"{device.describe()}, {device.dtype}, torch {torch.__version__}, transformers {transformers.__version__}")
     print(f"prompts of {lengths[0]} to {lengths[-1]} tokens; at most {options.max_new_tokens} new tokens; best of 3")
     print("| prompts | transformers, s | ours, s | speed-up | new tokens: theirs, ours | same answers |")
     print("|---|---|---|---|---|---|")
     for batch in (prompts, prompts[:1]):
-        runners = partial(their_answers, peer, template, batch), partial(generate, model, template, device, batch)
+        runners = partial(their_answers, peer, template, batch), partial(generate, engine, batch)
         for run in runners:  # each loads its kernels
             run(replace(options, max_new_tokens=3))
         rounds = [[timed(partial(run, options)) for run in runners] for _ in range(3)]

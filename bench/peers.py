@@ -3,7 +3,8 @@
 python bench/peers.py trl+packing+compile JOB.json OUTPUT_FOLDER
 
 A peer is `loop`, `trl` or `unsloth`, with any of +packing or +padding_free, +compile, +liger and +malloc (the
-allocator settings that nanoSFT uses on a CPU). Only `loop` runs on several ranks.
+allocator settings that nanoSFT uses on a CPU). Only `loop` runs on several ranks, and `loop+plain` runs it on
+model.py's GPT, where transformers is not installed.
 It writes marks.json: the time at which some of its updates were done.
 """
 
@@ -39,7 +40,9 @@ if PEER == "unsloth":
     import unsloth
 
 import pyarrow as pa  # noqa: E402
-import transformers  # noqa: E402
+
+if "plain" not in SETTINGS:
+    import transformers
 
 marks: dict[int, float] = {}
 
@@ -68,6 +71,17 @@ def load_model(attention: str) -> Any:
     return model
 
 
+def load_plain_gpt() -> Any:
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+    from config import Options
+    from device import DataParallel, Device
+    from pretrained.build import build_model
+    from pretrained.read import open_weights
+
+    options = Options(device=JOB["device"], dtype="float32")
+    return build_model(open_weights(JOB["init"], options), DataParallel(Device(options)), options, train=True)
+
+
 def lora_config() -> Any:
     import peft
 
@@ -89,7 +103,7 @@ def spread_over_ranks(model: Any) -> Any:
 
 def usual_loop(train: pa.Table, val: pa.Table) -> tuple[int, float]:
     """Pads each batch to its longest example and takes all logits."""
-    model = load_model("sdpa")
+    model = load_plain_gpt() if "plain" in SETTINGS else load_model("sdpa")
     if JOB["use_peft"]:
         import peft
 
@@ -110,7 +124,7 @@ def usual_loop(train: pa.Table, val: pa.Table) -> tuple[int, float]:
             for name, filler in (("input_ids", 0), ("labels", -100))
         )
         with torch.autocast(DEVICE, DTYPE, enabled=torch.float32 != DTYPE):
-            logits = model(ids[:, :-1].to(DEVICE)).logits
+            logits = model(ids[:, :-1].to(DEVICE))[0]
             loss = F.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten().to(DEVICE), reduction="sum")
         return loss, int((labels[:, 1:] != -100).sum())
 
@@ -136,7 +150,7 @@ def usual_loop(train: pa.Table, val: pa.Table) -> tuple[int, float]:
         if step == steps or (JOB["eval_interval"] and step % JOB["eval_interval"] == 0):
             val_loss = validate()
     if JOB["parallel"] == "ddp" and RANK == 0:
-        plain.save_pretrained(OUTPUT / "model")
+        torch.save(plain.state_dict(), OUTPUT / "model.pth")
     return steps, val_loss
 
 

@@ -22,7 +22,7 @@ def losses(*flags: str) -> tuple[np.ndarray, float]:
     return np.array([row["loss"] for row in rows if "loss" in row]), rows[-1]["val_loss"]
 
 
-(fast, fast_end), (plain, plain_end) = losses(), losses("--layout", "padded", "--compile", "false")
+(fast, fast_end), (plain, plain_end) = losses(), losses("--layout", "padded", "--fast", "false")
 gaps = np.abs(fast / plain - 1)
 print(f"{len(gaps)} updates, from a loss of {plain[0]:.3f} to {plain[-1]:.3f}")
 print(f"the paths differ by {gaps.mean():.4%} on average, and {gaps.max():.4%} at most")

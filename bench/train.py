@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +20,19 @@ import pyarrow as pa
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from training.report import read_metrics
-
+import fast
 from corpus.open import open_datasets
 from corpus.split import PreparedSplit
-from data import indices_of_update
-from device import Device
-from fast import make_pass
+from data import Layout, Loader
+from device import DataParallel, Device
 from flags import parse
 from inference.memory import make_layout
-from loss import summed_loss
-from pretrained.build import load_for_inference
+from loss import Loss, summed_loss
+from pretrained.build import build_model
+from pretrained.read import open_weights
 from pretrained.tokenizer import load_tokenizer
-from training.recipe import Recipe
+from training.log import read_metrics
+from training.recipe import make_recipe
 
 ROOT = Path(__file__).resolve().parent.parent
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
@@ -77,7 +77,7 @@ def run(command: list[str], caches: Path, first_sign: Path | None = None) -> tup
 def time_ours(folder: Path, caches: Path) -> Timing:
     command = [str(ROOT / "finetune.py"), *FLAGS, "--output_dir", str(folder)]
     started, first, ended = run(command, caches, folder / "metrics.jsonl")
-    rows = [row for row in read_metrics(folder) if "lr" in row][ARGS.warm_up :]
+    rows = [row for row in read_metrics(folder / "metrics.jsonl") if "lr" in row][ARGS.warm_up :]
     summary = json.loads((folder / "summary.json").read_text())
     speed = sum(row["examples"] for row in rows) / sum(row["seconds"] for row in rows)
     return Timing(
@@ -88,9 +88,10 @@ def time_ours(folder: Path, caches: Path) -> Timing:
 def loss_of(saved: Path, val: PreparedSplit) -> float:
     """TRL reports a mean of its batches' means, so its saved model is scored as ours is."""
     options = parse("finetune", FLAGS)
-    device = Device(options)
-    model = load_for_inference(str(saved), options, device)[0]
-    total, labels = summed_loss(make_pass(model, device), val, make_layout(device, 2048))
+    parallel = DataParallel(Device(options))
+    criterion = Loss(build_model(open_weights(str(saved), options), parallel, options, train=False), parallel.device)
+    fast.accelerate_loss(criterion, options)
+    total, labels = summed_loss(criterion, parallel, val, make_layout(criterion, parallel, options))
     return total / labels
 
 
@@ -114,11 +115,13 @@ def write_examples(path: Path, examples: list[Any]) -> str:
 def write_job(ours: Path, scratch: Path) -> tuple[Path, PreparedSplit]:
     """The resolved options of our run, with its examples in the order that it took them; and its validation set."""
     job = json.loads((ours / "config.json").read_text())
-    data = open_datasets(parse("finetune", FLAGS), load_tokenizer(job["tokenizer"]), job["context_length"])
+    options = parse("finetune", FLAGS)
+    data = open_datasets(options, load_tokenizer(job["tokenizer"]), job["context_length"])
     steps, train, val = range(job["max_steps"]), data.train, next(iter(data.val.values()))
-    order = [index for step in steps for index in indices_of_update(len(train), job["batch_size"], job["seed"], step)]
-    recipe = Recipe(**{field.name: job[field.name] for field in fields(Recipe)})
-    job |= {"rates": [recipe.rate_at(step + 1) for step in steps], "warm_up": ARGS.warm_up}
+    loaders = (Loader(train, job["batch_size"], job["seed"], Layout(packed=True, budget=1), step) for step in steps)
+    order = [index for loader in loaders for index in loader.indices()]
+    recipe = make_recipe(options, data, options.use_peft)
+    job |= {"rates": [recipe.lr_at(step + 1) for step in steps], "warm_up": ARGS.warm_up}
     job |= {
         "longest": int(max(train.lengths[order].max(), val.lengths.max())),
         "mean_length": train.lengths[order].mean(),

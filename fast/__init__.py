@@ -42,10 +42,9 @@ def accelerate(
     is_compiled = is_worth_compiling(model, device, options, recipe)
     if is_compiled:
         check.swap_elementwise(model, device, fused_classes() if has_triton(device, options) else compiled.CLASSES)
-        # A graph cannot hold collectives, the random state that checkpointing saves, or a wait for the host.
-        fits_a_graph = device.world_size == 1 and not model.checkpoint_every and options.layout != "padded"
-        if fits_a_graph and criterion.attention.multiple > 1 and check.graph(graphed := GraphedLoss(criterion)):
-            criterion = graphed
+    if is_compiled and has_graphs(device, options) and fits_a_graph(criterion, options):
+        graphed = GraphedLoss(criterion)
+        criterion = graphed if check.graph(graphed) else criterion
     engine = with_fast_decoder(engine, options, criterion.attention)
     used = {type(module).__name__ for module in criterion.modules() if type(module).__module__.startswith("fast.")}
     return criterion, engine, {"compile": str(is_compiled).lower(), "accelerations": sorted(used)}
@@ -88,7 +87,7 @@ def with_fast_decoder(engine: Engine, options: DeviceOptions, checked: MaskedAtt
     if attention is not checked and not check.attention(attention, config, device):
         attention = MaskedAttention()
     decoder = partial(Decoder, attention=attention)
-    if device.kind == "cuda" and device.world_size == 1 and options.compile != "false":
+    if has_graphs(device, options):
         return replace(engine, decoder=partial(DecodingGraphs().decoder, attention=attention))
     if device.kind == "cpu":
         if not device.splits_model:  # there, memory matters more
@@ -114,6 +113,17 @@ def has_triton(device: Device, options: DeviceOptions) -> bool:
         return False
     is_installed = os.name == "posix" and importlib.util.find_spec("triton") is not None
     return is_installed and torch.version.hip is None and torch.cuda.get_device_capability() >= (8, 0)
+
+
+def has_graphs(device: Device, options: DeviceOptions) -> bool:
+    """Graphs beside NCCL are untried."""
+    return device.kind == "cuda" and device.world_size == 1 and options.compile != "false"
+
+
+def fits_a_graph(criterion: Loss, options: DeviceOptions) -> bool:
+    """A graph cannot hold a wait for the host, the random state that checkpointing saves, or padded batches' shapes."""
+    waits = isinstance(criterion.attention, SDPATiles)
+    return not (waits or criterion.model.checkpoint_every or options.layout == "padded")
 
 
 def fused_classes() -> dict[type[nn.Module], type[nn.Module]]:

@@ -4,7 +4,10 @@ One that fails to compile, raises or disagrees on any rank is left out on all, w
 """
 
 import copy
+import io
+import re
 from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
 from typing import Any
 
 import numpy as np
@@ -23,8 +26,8 @@ from util import round_up, say
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}  # of a result's norm
 
 
-def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".strip().partition("\n")[0][:200]
+def first_sentence(error: Exception) -> str:
+    return re.split(r"\n|\. ", f"{type(error).__name__}: {error}")[0][:200]
 
 
 def are_close(results: Iterable[Tensor], expected: Iterable[Tensor], dtype: torch.dtype) -> bool:
@@ -36,9 +39,10 @@ def are_close(results: Iterable[Tensor], expected: Iterable[Tensor], dtype: torc
 def agrees(name: str, device: Device, run: Callable[[Any], list[Tensor]], fast: Any, plain: Any) -> bool:
     """`run` gives the results of either twin."""
     try:
-        problem = None if are_close(run(fast), run(plain), device.dtype) else "its results are wrong"
+        with redirect_stdout(io.StringIO()):  # Triton prints all the code that it fails to compile
+            problem = None if are_close(run(fast), run(plain), device.dtype) else "its results are wrong"
     except Exception as error:  # a compiler or a private operator can fail in any way
-        problem = first_line(error)
+        problem = first_sentence(error)
     if problem := next(filter(None, device.gather(problem)), None):
         say(f"{name} does not work here, so its plain twin runs instead ({problem}).")
     return not problem
@@ -151,15 +155,14 @@ def elementwise(fast: nn.Module, plain: nn.Module, device: Device, *inputs: Tens
 
 
 def swap_elementwise(model: GPT, device: Device, classes: dict[type[nn.Module], type[nn.Module]]) -> None:
-    """Gives the norms, activations and rotations their fast subclass. The narrow norms of q and k stay plain."""
+    """Gives the norms, activations and rotations their fast subclass. Only norms before a linear layer do."""
     config, rows = model.config, 24
     norm = Norm(config, config.n_embd).to(device.where)
     for parameter in norm.parameters():
         parameter.data = noise(device, config.n_embd, dtype=torch.float32).detach()
-    halves = 1 + (Activation(config)(torch.zeros(2)).numel() == 1)  # a gated activation halves its input
     trials: list[tuple[Any, list[Tensor]]] = [
         (norm, [noise(device, 1, rows, config.n_embd, dtype=torch.float32)]),
-        (Activation(config), [noise(device, 1, rows, halves * config.n_hidden)]),
+        (Activation(config), [noise(device, 1, rows, 2 * config.n_hidden)]),
     ]
     if rotation := model.rotation(torch.arange(rows, device=device.where)[None]):
         trials.append((Rotate(), [trial_heads(config, device, 1, rows)[0], *rotation]))
@@ -168,7 +171,7 @@ def swap_elementwise(model: GPT, device: Device, classes: dict[type[nn.Module], 
         fast.__class__ = classes[type(plain)]
         if elementwise(fast, plain, device, *inputs):
             for name, module in model.named_modules():
-                if type(module) is type(plain) and not name.endswith(("q_norm", "k_norm")):
+                if type(module) is type(plain) and not re.search("q_norm|k_norm|post_ln", name):
                     module.__class__ = type(fast)
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fast.check import are_close, first_line
+from fast.check import are_close, first_sentence
 from fast.graphs import record
 from inference.decoder import Decoder
 from util import say
@@ -38,7 +38,7 @@ class GraphedDecoder(Decoder):
             try:
                 self.capture()
             except Exception as error:
-                say(f"Decoding without CUDA graphs ({first_line(error)}).")
+                say(f"Decoding without CUDA graphs ({first_sentence(error)}).")
                 self.shared.enabled, self.graph = False, None
         if not self.graph:
             return super().next_logits(inputs, length)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from data import Batch
-from fast.check import first_line
+from fast.check import first_sentence
 from fast.layers import CachedLinear
 from loss import Loss
 from util import round_up, say
 
 SLACK = 1.06  # a graph serves batches this much smaller; a closer fit needs more graphs, each captured at a price
-CLOSE_FITS = 24  # after this many graphs, sizes are powers of two
+CLOSE_FITS = 24  # after this many graphs, any that is large enough serves
 
 
 def record(work: Callable[[], Tensor], earlier: torch.cuda.CUDAGraph | None) -> tuple[torch.cuda.CUDAGraph, Tensor]:
@@ -76,17 +76,18 @@ class GraphedLoss(Loss):
     def graph_for(self, batch: Batch) -> Graph | None:
         tokens, labels = batch.tokens.size, len(batch.rows)
         fitting = [graph for graph in self.graphs if graph.tokens >= tokens and graph.labels >= labels]
-        best = min(fitting, key=lambda graph: graph[:2], default=None)
-        size = round_up(tokens, 128), round_up(labels + tokens // 32, 128)  # batches of one size differ in labels
-        if len(self.graphs) >= CLOSE_FITS:
-            size = (2 ** (size[0] - 1).bit_length(), 2 ** (size[1] - 1).bit_length())
-        if best and best.tokens <= SLACK * size[0] + 64 and best.labels <= SLACK * size[1] + 256:
-            return best
+        if len(self.graphs) < CLOSE_FITS:
+            size = round_up(tokens, 128), round_up(labels + tokens // 32, 128)  # batches of one size differ in labels
+            fitting = [g for g in fitting if g.tokens <= SLACK * size[0] + 64 and g.labels <= SLACK * size[1] + 256]
+        else:
+            size = round_up(tokens, 512), round_up(max(tokens, labels), 512)
+        if fitting:
+            return min(fitting, key=lambda graph: graph.tokens + graph.labels)
         try:
             self.graphs.append(self.capture(batch.filled(*size)))
             return self.graphs[-1]
         except Exception as error:  # a capture cannot free cached memory, so it needs more than a plain pass does
-            say(f"Going on without CUDA graphs ({first_line(error)}).")
+            say(f"Going on without CUDA graphs ({first_sentence(error)}).")
         self.enabled = False
         self.release()
         return None

@@ -35,7 +35,7 @@ CONFIGS = {
     "nanogpt": {"activation": "gelu", "bias": False},
     "llama": LLAMA,
     "qwen3": LLAMA | {"qk_norm": True},
-    "windowed": LLAMA | {"window": 3, "window_layers": (0,)},
+    "windowed": LLAMA | {"activation": "geglu", "window": 3, "window_layers": (0,)},
 }
 
 

@@ -50,4 +50,6 @@ class Rotation(torch.autograd.Function):
 
 class FusedRotate(Rotate):
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if 2 * cos.size(-1) < x.size(-1):  # the kernel turns whole heads
+            return super().forward(x, cos, sin)
         return Rotation.apply(x, cos.contiguous(), sin.contiguous())
