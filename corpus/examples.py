@@ -10,7 +10,6 @@ from corpus.messages import as_content, as_messages, as_system, holds_messages
 from corpus.rows import lines_of, open_text, read_rows
 from corpus.shapes import (
     NESTED_ROWS,
-    PART_OF,
     USUAL_ANSWERS,
     Shape,
     clean_name,
@@ -21,8 +20,7 @@ from corpus.shapes import (
 )
 from corpus.sources import find_source
 from corpus.tables import Rows
-from corpus.values import as_answers, as_nested, as_switch, as_texts, is_blank
-from corpus.values import as_text as as_text
+from corpus.values import as_answers, as_nested, as_switch, as_text, as_texts, is_blank
 from pretrained.template import Message, user_message
 from util import UserError
 
@@ -154,7 +152,7 @@ def why_unwanted(fields: Fields) -> str:
 
 
 def plain_example(row: dict[str, Any]) -> Example | None:
-    """A short way for the commonest row, a prompt and an answer as text, which takes a third of the time."""
+    """A short way for the commonest row, a prompt and an answer as text."""
     if not (keys := plain_shape(tuple(row))):
         return None
     prompt, input, answer = row[keys[0]], row[keys[1]] if keys[1] else "", row[keys[2]]
@@ -204,16 +202,21 @@ def to_example(place: str, row: Any, columns: tuple[str, ...], need_answers: boo
     return example
 
 
-def unnested(place: str, row: Any) -> Rows:
-    """A row with no answer of its own may hold a list of rows, each of which also gets the outer fields."""
-    for key in NESTED_ROWS if isinstance(row, dict) else ():
-        inner = row.get(key)
-        if isinstance(inner, list) and not any(PART_OF.get(clean_name(name)) in ("answer", "chat") for name in row):
-            outer = {name: value for name, value in row.items() if name != key}
-            for number, item in enumerate(inner, 1):
-                yield from unnested(f"{place}, {key} {number}", outer | item if isinstance(item, dict) else item)
-            return
-    if row != {}:
+def is_an_example(row: dict[str, Any], columns: tuple[str, ...]) -> bool:
+    try:
+        return bool(find_shape(tuple(row), columns, need_answers=True))
+    except UserError:
+        return False
+
+
+def unnested(place: str, row: Any, columns: tuple[str, ...]) -> Rows:
+    """A row that is not an example itself may hold a list of them, each of which also gets the outer fields."""
+    key = next((key for key in NESTED_ROWS if isinstance(row, dict) and isinstance(row.get(key), list)), None)
+    if key and not is_an_example(row, columns):
+        outer = {name: value for name, value in row.items() if name != key}
+        for number, item in enumerate(row[key], 1):
+            yield from unnested(f"{place}, {key} {number}", outer | item if isinstance(item, dict) else item, columns)
+    elif row != {}:
         yield place, row
 
 
@@ -221,10 +224,10 @@ def rows_in(files: list[Path], columns: tuple[str, ...]) -> Rows:
     for path in files:
         name = str(path)
         for place, row in read_rows(path, known_names(columns)):
-            if isinstance(row, dict) and row and row.keys().isdisjoint(NESTED_ROWS):
+            if isinstance(row, dict) and row and row.keys().isdisjoint(NESTED_ROWS):  # nearly all, so decided quickly
                 yield f"{name}, {place}", row
             else:
-                yield from unnested(f"{name}, {place}", row)
+                yield from unnested(f"{name}, {place}", row, columns)
 
 
 def read_examples(source: str, options: DataOptions, need_answers: bool = True) -> Iterator[Example]:

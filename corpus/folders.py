@@ -34,7 +34,8 @@ def split_by_name(dataset: str, names: list[str]) -> tuple[list[str], list[str]]
     names = [name for name in names if not PROSE_FILE.search(name)] or names
     in_data = [name for name in names if name.startswith("data/")]
     on_top = [name for name in names if "/" not in name]
-    places = (on_top, in_data, names)
+    by_split = [name for name in names if named("|".join([TRAIN_WORDS, *VAL_WORDS]), [name.partition("/")[0]])]
+    places = (on_top, in_data, by_split if on_top else names)
     names = next((some for some in places if named(TRAIN_WORDS, some)), on_top or in_data or names)
     held = [found for words in VAL_WORDS if (found := named(words, names))]
     train = named(TRAIN_WORDS, names) or sorted(set(names).difference(*held)) or (held.pop(0) if held else [])

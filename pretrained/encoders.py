@@ -67,11 +67,15 @@ class WordCache(dict[str, list[int]]):
         return ids
 
 
-def tiktoken_encoder(vocab: dict[str, int]) -> Encoder:
-    """From the model's own vocabulary, since tiktoken.get_encoding downloads from a host that many networks block."""
+def byte_ranks(vocab: dict[str, int]) -> dict[bytes, int]:
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]  # the other bytes are written as U+0100 onwards
     to_byte = dict(enumerate((byte for byte in range(256) if byte not in visible), start=256))
-    ranks = {token.translate(to_byte).encode("latin-1"): rank for token, rank in vocab.items() if rank < 50256}
+    return {token.translate(to_byte).encode("latin-1"): rank for token, rank in vocab.items() if rank < 50256}
+
+
+def tiktoken_encoder(vocab: dict[str, int]) -> Encoder:
+    """From the model's own vocabulary, since tiktoken.get_encoding downloads from a host that many networks block."""
+    ranks = byte_ranks(vocab)
     encode = tiktoken.Encoding("gpt2", pat_str=GPT2_WORDS, mergeable_ranks=ranks, special_tokens={}).encode_ordinary
 
     def encode_in_parts(text: str) -> list[int]:

@@ -310,6 +310,7 @@ def folder_of(names):
         ),
         ("train/data-00000-of-00001.arrow", "validation/data-00000-of-00001.arrow", "test/data-00000-of-00001.arrow"),
         ("part-0.jsonl part-1.jsonl part-10.jsonl", "", "old/part-0.jsonl"),
+        ("qa.jsonl", "", "old/train.jsonl"),
         ("a.md b.txt", "", ""),
         ("rows/a.csv rows/b.csv", "held.csv", "small.csv"),
     ],

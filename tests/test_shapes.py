@@ -157,6 +157,11 @@ def test_a_field_is_counted_in_whichever_row_it_first_appears(capsys):
     assert "hint: 1, a message's mood: 1" in capsys.readouterr().err
 
 
+def test_a_row_that_is_an_example_is_not_unnested(capsys):
+    row = {"problem": "Name a sail.", "solution": "The jib.", "examples": [{"input": "1", "output": "2"}] * 2}
+    assert texts(opened([row])) == [SAIL] and "examples: 1" in capsys.readouterr().err
+
+
 def test_columns_joins_and_takes_positions():
     joined = opened("two_columns.csv", columns=("instruction=subject+body",))
     assert texts(joined)[0] == "user: Cancel\n\ncancel #1\nassistant: [cancel_order]"
