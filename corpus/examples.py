@@ -93,7 +93,8 @@ def opening_messages(fields: Fields) -> list[Message]:
 def add_answer(example: Example, fields: Fields, need_answers: bool) -> None:
     shape, messages = fields.shape, example.messages
     column = name_of(shape, "answer")
-    follows_turns = "chat" in shape or column in ("chosen", "completion") or "weight" in messages[0]
+    follows_turns = "chat" in shape or column == "chosen" or "weight" in messages[0]
+    follows_turns |= column == "completion" and isinstance(fields.peek("answer"), list)
     if follows_turns and holds_messages(fields.peek("answer")):
         reply = as_messages(*fields.take("answer"), [])
         messages[:] = messages + reply if reply[0]["role"] == "assistant" else reply  # it may repeat the prompt

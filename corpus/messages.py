@@ -23,7 +23,9 @@ def holds_messages(value: Any) -> bool:
         except UserError:
             return False
     first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and clean_name(first.get("role") or first.get("from")) in ROLE_OF
+    if not isinstance(first, dict) or not {"content", "tool_calls"} & {FIELD_OF.get(key) for key in first}:
+        return False
+    return clean_name(first.get("role") or first.get("from")) in ROLE_OF
 
 
 def as_content(value: Any, name: str = "content") -> str:
@@ -111,6 +113,8 @@ def as_messages(value: Any, name: str, masked: list[str]) -> list[Message]:
     """A list of messages, of exchanges, or of [prompt, answer] pairs."""
     turns, messages = as_nested(value, name, dict | list), []
     for turn in turns if isinstance(turns, list) else [turns]:
+        if isinstance(turn, str) and not turn.startswith("{"):
+            raise UserError(f"{name} must hold messages with roles, or [prompt, answer] pairs, not {turn[:60]!r}")
         if isinstance(turn, list) and len(turn) == 2:
             turn = {"user": turn[0], "assistant": turn[1] or ""}
         turn = {

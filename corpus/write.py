@@ -128,7 +128,7 @@ def choose_groups(groups: np.ndarray, order: np.ndarray, room: int) -> np.ndarra
 def hold_out(spool: Spool, source: Source, val_size: int | None) -> np.ndarray:
     """Which examples to validate on. Hashes choose them, so the data alone decides. No question is on both sides."""
     kept = sum(spool.examples.values())
-    if "val" in spool.examples:
+    if source.val or not source.train:  # it brings its own, as a user's code does
         return np.arange(kept) >= spool.examples["train"]
     # A named set's long rows take part too, so that its other rows fall on the same side at any context length.
     ask, opening, detail = np.concatenate(spool.keys + (spool.too_long if source.is_named else [])).T

@@ -157,6 +157,12 @@ def test_a_field_is_counted_in_whichever_row_it_first_appears(capsys):
     assert "hint: 1, a message's mood: 1" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("text", ['{"role": "developer", "name": "A"}', '[{"role": "user", "content": "Hi"}]'])
+def test_json_that_is_meant_as_an_answer_stays_text(text):
+    prompt = '{"role": "user", "age": 30}'
+    assert texts(opened([{"prompt": prompt, "completion": text}])) == [f"user: {prompt}\nassistant: [{text}]"]
+
+
 def test_a_row_that_is_an_example_is_not_unnested(capsys):
     row = {"problem": "Name a sail.", "solution": "The jib.", "examples": [{"input": "1", "output": "2"}] * 2}
     assert texts(opened([row])) == [SAIL] and "examples: 1" in capsys.readouterr().err
@@ -191,6 +197,7 @@ def chat_row(**fields):
         (chat_row(loss_weight=0.5), "weight must be 0 or 1"),
         (chat_row(train_detail=[{"begin_offset": 0}]), "a part of a message"),
         (chat_row(content=[{"type": "image", "value": "a.png"}]), "content must be text"),
+        ([{"question": "Q", "answer": "A", "history": ["Hi", "Hello"]}], "history must hold messages"),
         (chat_row(train=False), "no answer to train on"),
         (chat_row(masked=True), "no answer to train on"),
         ([{"question": "What is this?", "answer": "A jib.", "image": "a.png"}], "only text can be trained"),
