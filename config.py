@@ -68,6 +68,12 @@ class LoraOptions(ModelOptions):
     lora_targets: tuple[str, ...] = result_option((), FINETUNE, "layers by transformers' names (all in the blocks)")
     lora_dropout: float = result_option(0.0, FINETUNE, "on the adapter's input", below=1)
     lora_train_stop: bool = result_option(True, FINETUNE, "train the embedding of an end of turn that the base lacks")
+    merge: bool | None = option(None, FINETUNE, "false: write adapter/ alone, and no model/ (true, unless quantized)")
+
+    @property
+    def merges(self) -> bool:
+        """Whether a run writes model/. An adapter that learnt on a quantized base is another model once merged."""
+        return not self.use_peft or (not getattr(self, "quantize", None) if self.merge is None else self.merge)
 
     @property
     def has_dropout(self) -> bool:
@@ -80,6 +86,7 @@ class DataOptions(Common):
 
     dataset: tuple[str, ...] = option(("alpaca",), READS_EXAMPLES, "prepared folders, files or named sets")
     val_dataset: tuple[str, ...] = option((), PREPARE + FINETUNE, "validation sets (held out of the dataset)")
+    test_dataset: tuple[str, ...] = option((), FINETUNE, "sets to score once, on the finished model")
     val_size: int | None = option(None, READS_EXAMPLES, "most examples to validate on; 0: none (1000, or 5% if less)")
     template: str | None = option(None, EVERY, "alpaca, chat, plain or a Jinja file (the model's own, else alpaca)")
     system: str | None = option(None, WRITES_PROMPTS, "a system message for rows that have none (the model's own)")
@@ -140,9 +147,13 @@ class RunOptions(Common):
     save_interval: int = option(0, FINETUNE, "updates between checkpoints; 0: by the clock alone")
     keep_checkpoints: int = option(2, FINETUNE, "newest checkpoints to keep, beside the best", least=1)
     max_time: str | None = option(None, FINETUNE, "pause after this long: 90s, 45m, 2h or DD:HH:MM:SS")
+    report_to: tuple[str, ...] = option((), FINETUNE, "wandb or mlflow: trackers that also get the figures")
+    profile: bool = option(False, FINETUNE, "write a torch.profiler trace of three updates to the run's profile/")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        sinks = tuple(one_of("report_to", name, ("wandb", "mlflow", "tensorboard", "none")) for name in self.report_to)
+        object.__setattr__(self, "report_to", sinks)
         if self.max_time:
             seconds_in(self.max_time)
 

@@ -30,12 +30,16 @@ from pretrained.build import build_model
 from pretrained.new_adapter import with_adapter
 from pretrained.open import open_pretrained
 from training import ending
+from training.best import Best
 from training.checkpoint import Checkpoints
+from training.extension import Extension
+from training.held_out import open_test_sets, score_test_sets
 from training.log import Log
-from training.recipe import make_recipe
+from training.recipe import carried_over, make_recipe
 from training.recovery import Recovery
 from training.run_folder import RunFolder
 from training.settings import describe_run
+from training.sinks import check_trackers
 from training.stop import Stopper, outlive_the_console
 from training.validate import Validator, check_validation
 from util import short_errors
@@ -44,18 +48,22 @@ from util import short_errors
 def finetune(options: Options, device: Device, run: RunFolder, stopper: Stopper) -> dict[str, Any]:
     # The inputs. No weight is read yet, so a mistake is found at once.
     parallel = choose_parallelism(device, options)
+    check_trackers(options)
     with device.failing_together():
         weights, tokenizer = open_pretrained(options.init or "gpt2", options)
-        data = open_datasets(options, tokenizer, options.context_length or weights.config.block_size)
+        context_length = options.context_length or weights.config.block_size
+        data = open_datasets(options, tokenizer, context_length)
+        test_sets = open_test_sets(options, data, context_length)
         weights = with_adapter(weights, options, data.template)
-    recipe = make_recipe(options, data, options.use_peft)
-    check_validation(data, recipe, options)
-    run.claim(describe_run(asdict(options), recipe, weights, data, device), weights.config)
-    if summary := run.summary():
-        return ending.already_finished(run, summary)
+    recipe = carried_over(make_recipe(options, data, options.use_peft), options, run.stored())
+    check_validation(data, test_sets, recipe, options)
+    run.claim(describe_run(asdict(options), recipe, weights, data, device), ending.bytes_to_save(weights, options))
+    extension = Extension(run)  # a greater length than the folder's run has
+    if extension.summary and not extension.is_asked:
+        return ending.already_finished(run, extension.summary)
 
     # The model, in float32. Autocast lowers the precision in the forward pass (loss.py).
-    model = build_model(weights, parallel, options, train=True)
+    model = build_model(extension.starting_weights(weights), parallel, options, train=True)
     model.checkpoint_every = options.checkpoint_every or int(options.gradient_checkpointing)
     criterion, engine = Loss(model, device), Engine(model, data.template, device)
 
@@ -77,13 +85,13 @@ def finetune(options: Options, device: Device, run: RunFolder, stopper: Stopper)
 
     # Resume. The step alone fixes the loader's position, the learning rate and dropout's draws.
     checkpoints = Checkpoints(run, weights, data.template, model, optimizer, parallel, options)
-    progress = checkpoints.resume()
+    progress, recipe = extension.resume(checkpoints, recipe)
     layout = make_layout(criterion, parallel, options, progress.micro_batch_tokens, not options.has_dropout)
     loader = Loader(data.train, recipe.batch_size, options.seed, layout, position=progress.step)
     log = Log(run, progress, recipe, options)
     log.opening(model, loader)
     recovery = Recovery(loader, optimizer, progress, recipe, device, log)
-    validator = Validator(data, criterion, engine, parallel, recovery, stopper, options)
+    validator = Validator(data, criterion, engine, parallel, recovery, stopper, Best(checkpoints, log), options)
 
     with log, stopper.listening(), checkpoints.saving_on_failure(log):
         progress.answers_before = validator.sample_answers(progress.answers_before)[1]
@@ -132,8 +140,9 @@ def finetune(options: Options, device: Device, run: RunFolder, stopper: Stopper)
             log.update(update, loss, lr, norm, time.perf_counter() - started)
 
         if not finished:
-            return ending.pause(checkpoints, stopper, log)
-        summary = ending.finish(checkpoints, validator, log)
+            return ending.pause(checkpoints, stopper, log, options.merges)
+        summary = ending.finish(checkpoints, validator, log, options.merges)
+        summary = score_test_sets(test_sets, validator, summary)
     return ending.announce(run, summary)
 
 

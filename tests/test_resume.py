@@ -15,11 +15,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from stopping import stop_at
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import ROOT, command, launch, logged, make_model, make_rows, saved_weights, train, write_rows
 
 import loss
-from training.log import Log
 from util import UserError
 
 RUN = "--max_steps 8 --schedule cosine --warmup_steps 2 --eval_interval 2"  # an epoch is 3 updates
@@ -29,19 +29,6 @@ RUN = "--max_steps 8 --schedule cosine --warmup_steps 2 --eval_interval 2"  # an
 def model_and_data(in_a_scratch_folder):
     make_model()
     make_rows()
-
-
-def stop_at(step, flags, monkeypatch, out="run"):
-    update = Log.update
-
-    def update_and_signal(self, *figures):
-        update(self, *figures)
-        if self.progress.step == step:
-            signal.raise_signal(signal.SIGTERM)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=str(128 + signal.SIGTERM)):
-        patch.setattr(Log, "update", update_and_signal)
-        train(flags, out)
 
 
 def assert_identical(run, unbroken):

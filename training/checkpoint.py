@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -53,6 +53,7 @@ class Checkpoints:
             optimizer.state[weight] = {"step": step, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
             self.state |= {f"weight.{name}": weight, f"mean.{name}": exp_avg, f"square.{name}": exp_avg_sq}
         self.progress = Progress()
+        self.before_saving: Callable[[], None] = lambda: None
         self.saved_step, self.saved_at = -1, time.monotonic()
         # Until a save is timed: 12 bytes a parameter, on a modest disk.
         self.save_seconds = 0.5 + 12 * sum(weight.numel() for weight in self.trained.values()) / 400e6
@@ -87,9 +88,13 @@ class Checkpoints:
         """The model as it is now. If it is split, reading a tensor takes all ranks."""
         if self.device.any(not all(local(weight.detach()).sum().isfinite() for weight in self.trained.values())):
             raise NotFinite("the weights are no longer finite, so they are not saved; lower --learning_rate")
+        return self.weights_from(None)
+
+    def weights_from(self, other: Callable[[str], Tensor] | None) -> Weights:
+        """The model with other values for its trained weights, which are split over the ranks as those are."""
 
         def read(name: str) -> Tensor:
-            return self.parallel.whole(name, self.trained[name])
+            return self.parallel.whole(name, other(name) if other else self.trained[name])
 
         if self.start.adapter:
             return replace(self.start, adapter=trained_adapter(self.model, self.start.adapter, read))
@@ -106,19 +111,23 @@ class Checkpoints:
             due = True
         elif progress.step == 0 or progress.skipped_in_a_row:
             due = False
-        elif progress.step == recipe.max_steps:  # several ranks cannot save once one of them has failed
-            due = every(interval, progress.step) or is_cheap or self.device.world_size > 1
+        elif progress.step == recipe.max_steps:
+            # An adapter's checkpoint is small. Several ranks cannot save once one of them has failed.
+            due = every(interval, progress.step) or is_cheap or bool(self.start.adapter) or self.device.world_size > 1
         else:
             is_wanted = is_best or waited > SECONDS_BETWEEN_CHECKPOINTS
             due = every(interval, progress.step) or (is_wanted and (is_cheap or interval > 0))
         return self.device.any(due)
 
     def save(self, log: Log) -> None:
-        if self.progress.step == self.saved_step:
-            return
-        started, weights = time.monotonic(), self.current_weights()
-        folder = self.run.checkpoint(self.progress.step)
-        self.progress.metrics_bytes = self.device.on_main(log.sync)
+        if self.progress.step != self.saved_step:
+            self.progress.metrics_bytes = self.device.on_main(log.sync)
+            self.write()
+
+    def write(self) -> None:
+        started = time.monotonic()
+        self.before_saving()
+        weights, folder = self.current_weights(), self.run.checkpoint(self.progress.step)
         try:
             self.device.on_main(lambda: start_draft(folder))
             write_tensors(draft_of(folder), self.state, self.parallel)
@@ -152,14 +161,16 @@ class Checkpoints:
 
     @contextmanager
     def saving_on_failure(self, log: Log) -> Iterator[None]:
-        """Whatever goes wrong in here, the updates so far are kept, unless they are the cause."""
+        """Whatever goes wrong in here, the updates so far are kept, unless they are the cause. So is the best."""
         try:
             yield
         except Exception as error:
             has_work = self.progress.step > max(0, self.saved_step) and not isinstance(error, NotFinite)
-            if has_work and self.device.world_size == 1:
+            if self.device.world_size == 1:
                 with suppress(Exception):  # the first error is the one to show
                     self.optimizer.zero_grad()
-                    self.save(log)
-                    log.note(f"Saved step {self.progress.step}. Repeating the command goes on from there.")
+                    if has_work:
+                        self.save(log)
+                        log.note(f"Saved step {self.progress.step}. Repeating the command goes on from there.")
+                    self.before_saving()
             raise

@@ -1,49 +1,49 @@
 """How a launch ends: paused, or finished with its model saved."""
 
-from collections import deque
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from config import ModelOptions
+from config import LoraOptions
+from loss import NotFinite
 from pretrained.architectures import tensor_shapes
 from pretrained.checkpoint_files import is_whole
 from pretrained.model_card import write_model_card
-from pretrained.read import merged, open_weights
+from pretrained.read import Weights, merged
 from pretrained.write import write_description, write_model, write_state_dict
 from training.checkpoint import Checkpoints
 from training.log import Log, plot_losses
 from training.run_folder import RunFolder
+from training.saved_weights import saved_in, write_on_main
 from training.stop import Stopper
 from training.validate import Validator
-from util import atomic_folder, command_line, is_main_rank, say
+from util import UserError, atomic_folder, command_line, is_main_rank, remove_folder, say
 
 
-def pause(checkpoints: Checkpoints, stopper: Stopper, log: Log) -> dict[str, Any]:
+def pause(checkpoints: Checkpoints, stopper: Stopper, log: Log, merges: bool) -> dict[str, Any]:
     checkpoints.save(log)
     signal, step = max(checkpoints.device.gather(stopper.signal)), checkpoints.progress.step
     if not signal:  # max_time, which leaves time to spare
-        save_model(checkpoints, log)
+        save_model(checkpoints, log, merges)
     log.note(f"Paused after step {step}. To go on: {log.resume_command}")
     if signal:
         raise SystemExit(128 + signal)
     return {"steps": step, "paused": True, "folder": str(checkpoints.run.path)}
 
 
-def finish(checkpoints: Checkpoints, validator: Validator, log: Log) -> dict[str, Any]:
+def finish(checkpoints: Checkpoints, validator: Validator, log: Log, merges: bool) -> dict[str, Any]:
     progress, device = checkpoints.progress, checkpoints.device
     after = progress.validations[-1] if progress.validations else {}
     if validator.recipe.patience:
         after = go_back_to_the_best(checkpoints, log)
-    prompts, answers = validator.sample_answers()  # before saving, since it refuses a model that has diverged
-    save_model(checkpoints, log)
+    prompts, answers = last_answers(validator, log)  # before saving, since it refuses a model that has diverged
+    save_model(checkpoints, log, merges)
+    best = validator.best.settle(after)
     summary = {
         "steps": progress.step,
         "before": progress.validations[0] if progress.validations else {},
         "after": after,
+        **({"best": best} if best else {}),
         "answers": [
             {"prompt": prompt, "before": before, "after": now}
             for prompt, before, now in zip(prompts, progress.answers_before or [], answers, strict=False)
@@ -54,9 +54,21 @@ def finish(checkpoints: Checkpoints, validator: Validator, log: Log) -> dict[str
     return summary
 
 
+def last_answers(validator: Validator, log: Log) -> tuple[list[str], list[str]]:
+    try:
+        return validator.sample_answers()
+    except Exception as error:
+        if isinstance(error, NotFinite) or log.run.device.world_size > 1:  # the other ranks would wait for this one
+            raise
+        log.note(f"The sample answers are left out: {error!r}")
+        return [], []
+
+
 def mark_finished(run: RunFolder, summary: dict[str, Any]) -> None:
     for folder in filter(Path.exists, (run["model"], run["adapter"])):
         write_model_card(folder, run.settings, summary)
+    if "best" in summary:
+        write_model_card(run["best"], run.settings, summary | {"after": summary["best"]})
     run.write("summary", summary)
 
 
@@ -75,51 +87,60 @@ def go_back_to_the_best(checkpoints: Checkpoints, log: Log) -> dict[str, Any]:
     return row
 
 
-def save_model(checkpoints: Checkpoints, log: Log) -> None:
+def bytes_to_save(weights: Weights, options: LoraOptions) -> int:
+    """What the finished run's model/ and adapter/ will take. It also refuses a --merge that would leave no model."""
+    if options.merge is False and not options.use_peft:
+        raise UserError("--merge false leaves a LoRA adapter unmerged; add --use_peft, or drop it")
+    if weights.source == "scratch" and not options.merges:
+        raise UserError("an adapter is of no use without its base, and a random base is not saved; pass --merge true")
+    adapter = sum(tensor.nbytes for tensor in weights.adapter.tensors.values()) if weights.adapter else 0
+    return adapter + options.merges * sum(4 * shape.numel() for shape in tensor_shapes(weights.config).values())
+
+
+def save_model(checkpoints: Checkpoints, log: Log, merges: bool) -> None:
     """The adapter comes first: it holds all that was learnt, and does not need the base's files."""
-    run, device, template = checkpoints.run, checkpoints.device, checkpoints.template
-    weights = checkpoints.current_weights()
-    # A split model's tensors are gathered by all ranks together, in this order, even if rank 0 fails to write them.
-    to_gather = deque(tensor_shapes(weights.config) if device.splits_model and not weights.adapter else ())
+    run, template = checkpoints.run, checkpoints.template
 
-    def read(name: str) -> Tensor:
-        if to_gather:
-            to_gather.remove(name)
-        return weights.read(name)
-
-    def write() -> None:
+    def write(weights: Weights) -> None:
         if weights.adapter:
             with atomic_folder(run["adapter"]) as draft:
                 write_description(draft, weights, template)
+        if not merges:  # an earlier launch may have merged an older adapter
+            remove_folder(run["model"])
+            return run["state_dict"].unlink(missing_ok=True)
         with atomic_folder(run["model"]) as draft:
-            write_model(draft, merged(replace(weights, read=read)), template)
+            write_model(draft, merged(weights), template)
         if weights.file_layout:
-            saved = replace(weights, read=open_weights(str(run["model"]), ModelOptions()).read)
+            saved = saved_in(run["model"], merged(weights))
             write_state_dict(run["state_dict"], saved, weights.file_layout)
-        try:
-            plot_losses(run)
-        except Exception as error:  # a picture is not worth an unfinished run
-            log.note(f"{run['plot']} was not drawn: {error}")
 
-    with device.failing_together():
-        try:
-            if device.rank == 0:
-                write()
-        finally:
-            while to_gather:
-                read(to_gather[0])
+    write_on_main(checkpoints.current_weights(), checkpoints.device, write)
+    try:
+        if is_main_rank():
+            plot_losses(run)
+    except Exception as error:  # a picture is not worth an unfinished run
+        log.note(f"{run['plot']} was not drawn: {error}")
 
 
 def already_finished(run: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:
-    say(f"{run.path} holds this run, finished. Nothing was changed.")
+    say(f"{run.path} holds this run, finished. Nothing was changed. A greater --num_epochs or --max_steps extends it.")
     return summary | {"folder": str(run.path)}
 
 
 def announce(run: RunFolder, summary: dict[str, Any]) -> dict[str, Any]:
     if is_main_rank():
         print_summary(summary)
+        if best := summary.get("best"):
+            print(
+                f"The last model is clearly worse than that of step {best['step']}, whose validation loss was "
+                f"{round(best['val_loss'], 4)}. That one is in {run['best']}; --init {run['best']} uses it."
+            )
         try_it = command_line("sample", "--init", str(run.path), "--prompt", "Name three colours.")
-        print(f"\nThe model is in {run['model']}. Try it:\n  {try_it}")
+        kind = "model" if run["model"].exists() else "adapter"
+        print(f"\nThe {kind} is in {run[kind]}. Try it:\n  {try_it}")
+        if kind == "adapter":
+            merge = command_line("export", "--init", str(run.path), "--output_dir", f"{run.path}-merged")
+            print(f"To merge it into its base:\n  {merge}")
     return summary | {"folder": str(run.path)}
 
 
@@ -135,3 +156,5 @@ def print_summary(summary: dict[str, Any]) -> None:
     for name in (name for name in before if name in after and name != "step"):
         title = name.replace("val_loss", "Validation loss")
         print(f"{title}: {round(before[name], 4)} before, {round(after[name], 4)} after")
+    for name, value in summary.get("test", {}).items():
+        print(f"Test {name.removeprefix('test_')}: {round(value, 4)}")

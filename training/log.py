@@ -12,10 +12,11 @@ from tqdm import tqdm
 from config import RunOptions
 from data import Loader, Update
 from model import GPT
+from training.profiler import Profiler
 from training.progress import Progress
 from training.recipe import Recipe
 from training.run_folder import RunFolder
-from training.sinks import TensorBoard
+from training.sinks import Sinks
 from util import command_line, every, is_main_rank, printable, say
 
 
@@ -26,6 +27,7 @@ class Log:
         self.run, self.progress, self.recipe, self.options = run, progress, recipe, options
         self.active = is_main_rank()
         self.resume_command = command_line("finetune", *sys.argv[1:], *["--output_dir", str(run.path)] * run.is_new)
+        self.profiler = Profiler(run, recipe.max_steps - progress.step, self.note) if options.profile else None
 
     def opening(self, model: GPT, loader: Loader) -> None:
         settings, recipe, layout = self.run.settings, self.recipe, loader.layout
@@ -46,26 +48,31 @@ class Log:
         if self.active:
             self.file = self.run["metrics"].open("ab", buffering=0)
             self.file.truncate(min(self.progress.metrics_bytes, self.file.tell()))  # the rest is about to happen again
-            self.board = TensorBoard(self.run["tensorboard"])
-            self.board.text("options", self.run["config"].read_text(), 0)
-            for row in read_metrics(self.run["metrics"]):
-                self.board.figures(row)
             interval = 0.5 if sys.stderr.isatty() else 10
             steps, step = self.recipe.max_steps, self.progress.step
             self.bar = tqdm(total=steps, initial=step, unit="update", mininterval=interval, dynamic_ncols=True)
+            self.sinks = Sinks(self.run, self.options, self.note)
+            for row in read_metrics(self.run["metrics"]):
+                self.sinks.figures(row)
+        if self.profiler:
+            self.profiler.step()
         return self
 
     def __exit__(self, *error: object) -> None:
+        if self.profiler:
+            self.profiler.stop()
         if self.active:
             self.bar.close()
             self.file.close()
-            self.board.close()
+            self.sinks.close()
 
     def write(self, row: dict[str, Any]) -> None:
         self.file.write(json.dumps(row).encode() + b"\n")
-        self.board.figures(row)
+        self.sinks.figures(row)
 
     def update(self, update: Update, loss: float, lr: float, norm: float, seconds: float) -> None:
+        if self.profiler:
+            self.profiler.step()
         if not self.active:
             return
         row: dict[str, Any] = {"step": self.progress.step, "loss": loss, "lr": lr, "grad_norm": norm}
@@ -84,7 +91,7 @@ class Log:
     def answers(self, step: int, prompts: list[str], answers: list[str]) -> None:
         if self.active and prompts:
             pairs = "\n\n".join(f"> {prompt}\n{answer}" for prompt, answer in zip(prompts, answers, strict=True))
-            self.board.text("answers", pairs, step)
+            self.sinks.text("answers", pairs, step)
 
     def note(self, message: str) -> None:
         if self.active:

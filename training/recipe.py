@@ -1,7 +1,8 @@
 """The defaults that depend on the data, and the learning rate's schedule."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from config import RecipeOptions
 from corpus.open import Datasets
@@ -9,7 +10,7 @@ from corpus.open import Datasets
 
 @dataclass(frozen=True)
 class Recipe:
-    """All but the last replace the options of the same names, which may have been left open."""
+    """A field with the name of an option replaces that option, which may have been left open."""
 
     batch_size: int  # examples in one update, over all ranks
     max_steps: int
@@ -19,8 +20,14 @@ class Recipe:
     eval_interval: int
     patience: int | None
     tokens_an_update: float
+    extended_at: int = 0  # the step after which the run was last made longer
+    extension_warmup: int = 0  # updates to warm up again from there, where AdamW's moments were lost
 
     def lr_at(self, step: int) -> float:
+        is_warming_again = 0 < step - self.extended_at < self.extension_warmup
+        return self.scheduled_lr(step) * ((step - self.extended_at) / self.extension_warmup if is_warming_again else 1)
+
+    def scheduled_lr(self, step: int) -> float:
         """Step 1 is the first. Decay starts where warm-up ends, and reaches a tenth of the peak on the last step."""
         peak_step = max(1, self.warmup_steps)
         if step <= peak_step or self.schedule == "constant":
@@ -50,3 +57,15 @@ def make_recipe(options: RecipeOptions, data: Datasets, use_peft: bool) -> Recip
         options.patience,
         min(batch_size, train_size) * float(data.train.lengths.mean()),
     )
+
+
+def carried_over(recipe: Recipe, options: RecipeOptions, stored: dict[str, Any]) -> Recipe:
+    """An extended run keeps the defaults that its first length gave it. `stored` is its config.json, if it has one."""
+    extension = stored.get("extension", {})
+    if not extension and stored.get("max_steps", recipe.max_steps) == recipe.max_steps:
+        return recipe
+    if options.warmup_steps is None:
+        recipe = replace(recipe, warmup_steps=stored["warmup_steps"])
+    if options.eval_interval is None and recipe.patience:  # which counts validations
+        recipe = replace(recipe, eval_interval=stored["eval_interval"])
+    return replace(recipe, extended_at=extension.get("step", 0), extension_warmup=extension.get("warmup_steps", 0))

@@ -11,8 +11,6 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from device import Device
-from model import GPTConfig
-from pretrained.architectures import tensor_shapes
 from pretrained.checkpoint_files import check_version
 from training.settings import check_same_run
 from util import UserError, read_json, write_atomically
@@ -24,9 +22,12 @@ NAMES = {
     "checkpoints": "checkpoints",
     "model": "model",
     "adapter": "adapter",
+    "best": "best",
     "state_dict": "model_finetune.pth",
     "plot": "loss.png",
     "tensorboard": "tensorboard",
+    "trackers": "trackers",
+    "profile": "profile",
 }
 
 
@@ -65,8 +66,17 @@ class RunFolder:
     def checkpoints(self) -> list[Path]:
         return sorted(self["checkpoints"].glob("step-*"))
 
-    def claim(self, settings: dict[str, Any], config: GPTConfig) -> None:
-        """Locks the folder, and writes config.json there, or checks that it describes the same run."""
+    def stored(self) -> dict[str, Any]:
+        """The config.json of the run that was in the folder before this launch, or nothing."""
+        return {} if self.is_new else self.device.on_main(self.read_config)
+
+    def read_config(self) -> dict[str, Any]:
+        stored = read_json(self["config"]) if self["config"].exists() else {}
+        check_version(self["config"], stored)
+        return stored if "fingerprints" in stored else {}
+
+    def claim(self, settings: dict[str, Any], bytes_to_save: int) -> None:
+        """Locks the folder, and writes config.json there, or checks that it describes the same run, or a shorter."""
         if self.is_new:
             self.path = self.device.on_main(new_folder)
         self.settings: dict[str, Any] = settings | {"output_dir": str(self.path)}
@@ -74,7 +84,7 @@ class RunFolder:
             if self.device.rank == 0:
                 self.take_lock()
                 self.start_or_match()
-                self.check_room(config)
+                self.check_room(bytes_to_save)
         if self.device.splits_model:
             launch = self.path / ".launch"
             if len(set(self.device.gather(launch.exists() and launch.read_text()))) > 1:
@@ -95,9 +105,7 @@ class RunFolder:
             raise UserError(f"cannot write to {self.path} ({error.strerror}); choose another --output_dir") from error
 
     def start_or_match(self) -> None:
-        stored = read_json(self["config"]) if self["config"].exists() else {}
-        check_version(self["config"], stored)
-        if "fingerprints" in stored:
+        if stored := self.read_config():
             return check_same_run(self.path, stored, self.settings)
         if taken := [NAMES[name] for name in NAMES if self[name].exists()]:
             raise UserError(
@@ -105,9 +113,9 @@ class RunFolder:
             )
         self.write("config", self.settings)
 
-    def check_room(self, config: GPTConfig) -> None:
-        needed = sum(4 * shape.numel() for shape in tensor_shapes(config).values())
-        if not self["summary"].exists() and (free := shutil.disk_usage(self.path).free) < needed:
+    def check_room(self, needed: int) -> None:
+        is_finished = self["summary"].exists() and self.read_config()["max_steps"] == self.settings["max_steps"]
+        if not is_finished and (free := shutil.disk_usage(self.path).free) < needed:
             raise UserError(
                 f"the finished model needs {needed / 1e6:,.0f} MB and the disk of {self.path} has {free / 1e6:,.0f} "
                 "MB of space left; free some, or choose another --output_dir"

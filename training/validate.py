@@ -12,8 +12,10 @@ from corpus.split import PreparedSplit
 from device import DataParallel
 from inference.engine import Engine
 from inference.generate import generate
-from inference.metrics import answer_metrics, check_options, check_questions, score_answers
+from inference.metrics import answer_metrics, score_answers
+from inference.per_set import check_sets, options_for_set
 from loss import Abandoned, Loss, summed_loss
+from training.best import Best
 from training.recipe import Recipe
 from training.recovery import Recovery
 from training.stop import Stopper
@@ -22,13 +24,12 @@ from util import UserError, every
 SHOWN_ANSWERS, SHOWN_TOKENS = 3, 48
 
 
-def check_validation(data: Datasets, recipe: Recipe, options: ScoringOptions) -> None:
+def check_validation(data: Datasets, test: dict[str, PreparedSplit], recipe: Recipe, options: ScoringOptions) -> None:
     """At every launch, since a resume may ask for other metrics."""
-    check_options(options)
-    if not data.val and (recipe.patience or options.candidates or set(options.metrics) != {"loss"}):
+    has_metrics = options.candidates or set(options.metrics) != {"loss"}
+    if not data.val and (recipe.patience or (has_metrics and not test)):
         raise UserError("patience and metrics need examples to validate on; set --val_size or --val_dataset")
-    for split in data.val.values() if answer_metrics(options) else ():
-        check_questions(split.questions(), options)
+    check_sets(data.val | test, options)
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Validator:
     parallel: DataParallel
     recovery: Recovery
     stopper: Stopper
+    best: Best
     options: ScoringOptions
 
     def __post_init__(self) -> None:
@@ -51,8 +53,10 @@ class Validator:
         return bool(self.data.val) and is_time and not self.progress.is_validated
 
     def is_out_of_patience(self) -> bool:
-        patience, validations = self.recipe.patience, self.progress.validations
-        return patience is not None and bool(validations) and self.progress.best not in validations[-patience:]
+        if not self.recipe.patience or not self.progress.validations:
+            return False
+        since = max(self.progress.best["step"], self.recipe.extended_at)
+        return sum(row["step"] > since for row in self.progress.validations) >= self.recipe.patience
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -68,6 +72,7 @@ class Validator:
             row = self.measure(self.data.val, "val_loss")
         except Abandoned:
             return
+        self.best.consider(row)
         self.progress.validations.append(row)
         self.log.validation(row)
 
@@ -76,15 +81,15 @@ class Validator:
             sums = {name: self.summed_loss(split) for name, split in sets.items()}
             loss = sum(total for total, _ in sums.values()) / sum(labels for _, labels in sums.values())
             if not math.isfinite(loss):
-                raise self.recovery.not_finite("validation loss")
+                raise self.recovery.not_finite("validation loss" if loss_name == "val_loss" else "test loss")
             row: dict[str, Any] = {"step": self.progress.step, loss_name: loss}
             for name, split in sets.items():
-                figures = {loss_name: sums[name][0] / sums[name][1]}
-                if "perplexity" in self.options.metrics:
+                options, figures = options_for_set(self.options, name), {loss_name: sums[name][0] / sums[name][1]}
+                if "perplexity" in options.metrics:
                     figures["perplexity"] = math.exp(min(figures[loss_name], 700))
-                if answer_metrics(self.options):
+                if answer_metrics(options):
                     self.criterion.release()
-                    figures |= score_answers(self.engine, split.questions(), self.options, self.stopper.wants_to_stop)
+                    figures |= score_answers(self.engine, split.questions(), options, self.stopper.wants_to_stop)
                 row |= {f"{figure}/{name}" if len(sets) > 1 else figure: value for figure, value in figures.items()}
         return row
 
