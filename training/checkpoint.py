@@ -174,3 +174,5 @@ class Checkpoints:
                         log.note(f"Saved step {self.progress.step}. Repeating the command goes on from there.")
                     self.before_saving()
             raise
+        finally:  # a reference cycle would keep the process group alive until Python exits, where it can abort
+            self.before_saving = lambda: None

@@ -93,9 +93,10 @@ class Log:
             pairs = "\n\n".join(f"> {prompt}\n{answer}" for prompt, answer in zip(prompts, answers, strict=True))
             self.sinks.text("answers", pairs, step)
 
-    def note(self, message: str) -> None:
-        if self.active:
-            self.bar.write(printable(message), file=sys.stderr)
+    @staticmethod
+    def note(message: str) -> None:
+        if is_main_rank():
+            tqdm.write(printable(message), file=sys.stderr)
 
     def sync(self) -> int:
         """Puts metrics.jsonl on disk, and returns its size, for a checkpoint to remember."""
