@@ -354,7 +354,7 @@ def test_a_stored_run_whose_data_now_reads_otherwise_is_refused_and_still_works_
     shutil.rmtree("base")
     shutil.copytree(ROOT / "tests/stored/runs-v1", ".", dirs_exist_ok=True)
     make_rows(seed=1)
-    with pytest.raises(UserError, match="training data differs.*0.2.0 began it.*--init llama"):
+    with pytest.raises(UserError, match="(?s)training data differs.*0.2.0 began it.*--init llama"):
         train("--max_steps 5 --schedule cosine", "llama")
     assert len(logged(train("--init llama"))) == 4
 

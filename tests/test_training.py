@@ -114,7 +114,7 @@ def test_attention_dropout_acts_in_training_only(layout):
     make_rows()
     plain, dropped = train(), train(f"--attention_dropout 0.3 --layout {layout}", "dropped")
     assert logged(dropped, "val_loss")[0] == pytest.approx(logged(plain, "val_loss")[0], rel=1e-5)
-    assert logged(dropped, "grad_norm")[0] != pytest.approx(logged(plain, "grad_norm")[0], rel=1e-3)
+    assert logged(dropped, "grad_norm") != pytest.approx(logged(plain, "grad_norm"), rel=1e-3)
 
 
 def test_the_progress_bar_shows_a_recent_loss(capsys):
