@@ -16,7 +16,7 @@ from torch import nn
 
 from config import DeviceOptions
 from device import Device, cpu_has_bfloat16
-from fast import check, compiled, layers, onednn
+from fast import check, compiled, int8, layers, onednn
 from fast.attention_tiles import SDPATiles, TiledAttention
 from fast.decoding import DecodingGraphs
 from fast.graphs import GraphedLoss
@@ -27,6 +27,7 @@ from inference.engine import Engine
 from loss import Loss, MaskedAttention
 from model import GPT
 from training.recipe import Recipe
+from util import UserError, say
 
 
 def accelerate(
@@ -37,6 +38,9 @@ def accelerate(
     if not device.is_mainstream:
         return criterion, engine, {"compile": "false", "accelerations": []}
     accelerate_loss(criterion, options)
+    if wants_int8(device, options) and check.int8(model, device):
+        int8.use_int8(model, device.dtype)
+        say("The blocks' matrix products are int8 in training. Validation and the saved model are exact.")
     if not device.splits_model and check.linear(model, device):
         layers.cache_weights(model, device.dtype, optimizer)
     is_compiled = is_worth_compiling(model, device, options, recipe)
@@ -131,6 +135,13 @@ def fused_classes() -> dict[type[nn.Module], type[nn.Module]]:
     from fast.kernels import activation, norm, rotate
 
     return {fused.__bases__[0]: fused for fused in (norm.FusedNorm, activation.FusedActivation, rotate.FusedRotate)}
+
+
+def wants_int8(device: Device, options: DeviceOptions) -> bool:
+    is_possible = device.kind == "cpu" and int8.has_int8_instructions() and device.dtype != torch.float16
+    if options.int8 == "true" and (device.splits_model or device.any(not is_possible)):
+        raise UserError("int8 needs a CPU with AVX512-VNNI, float32 or bfloat16, and a whole model a rank; drop --int8")
+    return options.int8 == "true"
 
 
 def is_worth_compiling(model: GPT, device: Device, options: DeviceOptions, recipe: Recipe) -> bool:

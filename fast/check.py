@@ -8,6 +8,7 @@ import io
 import re
 from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from data import Batch, Example, Layout
 from device import Device
+from fast.int8 import Int8Linear
 from fast.layers import CachedLinear
 from fast.onednn import OneDNNLinear
 from inference.kv_cache import KVCache
@@ -23,7 +25,7 @@ from loss import CrossEntropy, MaskedAttention
 from model import GPT, Activation, GPTConfig, Layer, Norm, Rotate
 from util import round_up, say
 
-TOLERANCE = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}  # of a result's norm
+TOLERANCE = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2, torch.int8: 8e-2}  # of a result's norm
 
 
 def first_sentence(error: Exception) -> str:
@@ -36,11 +38,18 @@ def are_close(results: Iterable[Tensor], expected: Iterable[Tensor], dtype: torc
     return all(gap <= TOLERANCE[dtype] * size for gap, size in norms)  # false for NaN
 
 
-def agrees(name: str, device: Device, run: Callable[[Any], list[Tensor]], fast: Any, plain: Any) -> bool:
+def agrees(
+    name: str,
+    device: Device,
+    run: Callable[[Any], list[Tensor]],
+    fast: Any,
+    plain: Any,
+    dtype: torch.dtype | None = None,
+) -> bool:
     """`run` gives the results of either twin."""
     try:
         with redirect_stdout(io.StringIO()):  # Triton prints all the code that it fails to compile
-            problem = None if are_close(run(fast), run(plain), device.dtype) else "its results are wrong"
+            problem = None if are_close(run(fast), run(plain), dtype or device.dtype) else "its results are wrong"
     except Exception as error:  # a compiler or a private operator can fail in any way
         problem = first_sentence(error)
     if problem := next(filter(None, device.gather(problem)), None):
@@ -128,6 +137,17 @@ def linear(model: GPT, device: Device) -> bool:
     return agrees("CachedLinear", device, run, CachedLinear(plain, device.dtype), plain)
 
 
+def int8(model: GPT, device: Device) -> bool:
+    """On copies of the first block's layers, so that every form that training needs is compiled now."""
+    plain = [copy.deepcopy(layer) for layer in model.transformer.h[0].modules() if type(layer) is nn.Linear]
+
+    def run(make: Callable[[nn.Linear], nn.Module]) -> list[Tensor]:
+        return [x for one in plain for x in with_gradients(device, make(one), noise(device, 250, one.in_features))]
+
+    make_int8 = partial(Int8Linear, dtype=device.dtype)
+    return bool(plain) and agrees("Int8Linear", device, run, make_int8, lambda layer: layer, torch.int8)
+
+
 @torch.no_grad()
 def onednn(model: GPT, device: Device) -> bool:
     plain = trial_linear(device, model.config.n_embd, 64).to(device.dtype)
@@ -156,7 +176,7 @@ def elementwise(fast: nn.Module, plain: nn.Module, device: Device, *inputs: Tens
 
 def swap_elementwise(model: GPT, device: Device, classes: dict[type[nn.Module], type[nn.Module]]) -> None:
     """Gives the norms, activations and rotations their fast subclass. Only norms before a linear layer do."""
-    config, rows = model.config, 24
+    config, rows = model.config, 250  # enough for the compiler to choose threads
     norm = Norm(config, config.n_embd).to(device.where)
     for parameter in norm.parameters():
         parameter.data = noise(device, config.n_embd, dtype=torch.float32).detach()

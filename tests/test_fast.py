@@ -11,7 +11,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from tiny import ROOT, command, launch, load_engine, logged, make_model, make_rows, needs_cuda, options_for, train
+from tiny import (
+    ROOT,
+    command,
+    launch,
+    load_engine,
+    logged,
+    make_model,
+    make_rows,
+    needs_cuda,
+    options_for,
+    saved_weights,
+    train,
+)
 
 import fast
 import score
@@ -379,3 +391,20 @@ def test_a_compiler_that_fails_costs_only_speed(tmp_path):
     make_rows()
     done = launch("--compile true", CXX="false", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
     assert "CompiledNorm does not work here" in done.stderr and len(logged("run")) == 4
+
+
+@needs_cpp
+@pytest.mark.skipif(not fast.int8.has_int8_instructions(), reason="needs AVX512-VNNI")
+@pytest.mark.parametrize(("architecture", "flags"), [("gpt2", ""), ("llama", "--use_peft --dtype bfloat16")])
+def test_int8_trains_nearly_alike_validates_exactly_and_resumes_bit_for_bit(architecture, flags, capsys):
+    make_model(architecture)
+    make_rows()
+    exact, rounded = train(flags, "exact"), train(f"{flags} --int8 true")
+    assert "products are int8" in capsys.readouterr().err
+    assert logged(rounded, "val_loss")[0] == logged(exact, "val_loss")[0] and logged(rounded)[0] != logged(exact)[0]
+    for name, tolerance in (("loss", 2e-3), ("val_loss", 2e-3), ("grad_norm", 3e-2)):
+        assert logged(rounded, name) == pytest.approx(logged(exact, name), rel=tolerance)
+    train(f"{flags} --int8 true --max_time 0s", "paused")
+    torch.testing.assert_close(
+        saved_weights(train(f"{flags} --int8 true", "paused")), saved_weights(rounded), rtol=0, atol=0
+    )

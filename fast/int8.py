@@ -1,0 +1,89 @@
+"""A linear layer whose three products in training are int8, on a CPU. Weights and their gradients stay float32.
+
+Each factor is rounded to int8 with one scale for each row or column that its product does not sum over.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fast.compiled import compiled
+from fast.layers import CachedLinear
+from model import GPT
+
+TINY = 1e-30
+
+
+def quantize(x: Tensor, factor: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """x * factor as int8 times a scale, which is the same all along `dim`."""
+    scale = (x * factor).abs().amax(dim, keepdim=True).clamp(min=TINY) / 127
+    return (x * factor * (1 / scale)).round().to(torch.int8), scale
+
+
+def balance_of(x: Tensor, weight_peaks: Tensor) -> Tensor:
+    """A few input features are far larger than the rest. As in SmoothQuant, the weight takes over half of that."""
+    return (x.abs().amax(0, keepdim=True).float().clamp(min=1e-5) / weight_peaks).sqrt()
+
+
+def rescale(sums: Tensor, row_scale: Tensor, column_scale: Tensor, bias: Tensor | None) -> Tensor:
+    y = sums * row_scale * column_scale
+    return (y if bias is None else y + bias).to(sums.dtype if sums.is_floating_point() else y.dtype)
+
+
+def product(a8: Tensor, b8: Tensor, dtype: torch.dtype, *scales_and_bias: Tensor | None) -> Tensor:
+    sums = torch._int_mm(a8, b8)
+    # Lowered apart, since compiled code is three times as slow from int32 to bfloat16.
+    return compiled(rescale)(sums if dtype == torch.float32 else sums.to(dtype), *scales_and_bias)
+
+
+class Int8Function(torch.autograd.Function):
+    """The backward pass reuses the rounded x and weight, so it is the gradient of what the forward pass computed."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, weight_peaks: Tensor) -> Tensor:
+        x, weight, bias = x.detach(), weight.detach(), None if bias is None else bias.detach()
+        balance = compiled(balance_of)(x, weight_peaks)  # (1, in)
+        x8, x_scale = compiled(quantize)(x, 1 / balance, 1)  # (tokens, in), (tokens, 1)
+        w8, w_scale = compiled(quantize)(weight, balance, 1)  # (out, in), (out, 1)
+        w_scale = w_scale.view(1, -1).detach()
+        ctx.save_for_backward(x8 if ctx.needs_input_grad[1] else None, x_scale, w8, w_scale, balance)
+        return product(x8, w8.T, x.dtype, x_scale, w_scale, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        dy, (x8, x_scale, w8, w_scale, balance) = gradients[0].contiguous().detach(), ctx.saved_tensors
+        dx = d_weight = None
+        if ctx.needs_input_grad[0]:
+            dy8, scale = compiled(quantize)(dy, w_scale, 1)
+            dx = product(dy8, w8, dy.dtype, scale, 1 / balance, None)
+        if ctx.needs_input_grad[1]:
+            dy8, scale = compiled(quantize)(dy, x_scale, 0)
+            d_weight = product(dy8.T, x8, torch.float32, scale.view(-1, 1).detach(), balance, None)
+        return dx, d_weight, dy.sum(dim=0) if ctx.needs_input_grad[2] else None, None
+
+
+class Int8Linear(CachedLinear):
+    """Validation and generation take the exact products."""
+
+    def __init__(self, layer: nn.Linear, dtype: torch.dtype) -> None:
+        super().__init__(layer, dtype)
+        # Of the weights that the run started from, so a resume has the same. Any positive numbers would be right.
+        self.weight_peaks = layer.weight.detach().abs().amax(0).float().clamp(min=1e-5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or x.numel() == x.size(-1):  # one row would be compiled anew
+            return super().forward(x)
+        y = Int8Function.apply(x.flatten(0, -2).to(self.copy.dtype), self.weight, self.bias, self.weight_peaks)
+        return y if x.dim() == 2 else y.unflatten(0, x.shape[:-1])
+
+
+def has_int8_instructions() -> bool:
+    """torch._int_mm is quick with AVX512-VNNI alone. Without, it is a plain loop."""
+    return getattr(torch.cpu, "_is_vnni_supported", bool)()
+
+
+def use_int8(model: GPT, dtype: torch.dtype) -> None:
+    for name, layer in list(model.transformer.h.named_modules()):
+        if type(layer) is nn.Linear:
+            model.transformer.h.set_submodule(name, Int8Linear(layer, dtype))
