@@ -131,6 +131,7 @@ class Layout:
     ranks: int = 1
     share_prefixes: bool = True  # off under dropout, where each example needs draws of its own
     worth_a_cut: int = 64  # the padding that costs as much as one more micro-batch
+    short_context: int | None = None  # LongRoPE rotates longer examples otherwise, so they get micro-batches apart
 
     def make_update(self, split: Split, indices: Iterable[int]) -> Update:
         examples = [Example(ids[:-1], labels[1:]) for ids, labels in (split[index] for index in indices)]
@@ -140,6 +141,10 @@ class Layout:
 
     def micro_batches(self, examples: list[Example]) -> list[Batch]:
         """This rank's part. All ranks get equally many, by unlabelled filler, since they may communicate in each."""
+        long = [example for example in examples if len(example.inputs) > (self.short_context or math.inf)]
+        if 0 < len(long) < len(examples):
+            short = [example for example in examples if len(example.inputs) <= (self.short_context or math.inf)]
+            return self.micro_batches(long) + self.micro_batches(short)
         plans = self.plan_packed(examples) if self.packed else self.plan_padded(examples)
         filler = [Example(np.zeros(1, np.int64), np.full(1, NO_LABEL))]
         groups = plans[self.rank] + [filler] * (max(map(len, plans)) - len(plans[self.rank]))

@@ -28,7 +28,7 @@ from loss import Loss
 from parallel import choose_parallelism
 from pretrained.build import build_model
 from pretrained.new_adapter import with_adapter
-from pretrained.open import open_pretrained
+from pretrained.open import context_of, open_pretrained
 from training import ending
 from training.best import Best
 from training.checkpoint import Checkpoints
@@ -51,9 +51,8 @@ def finetune(options: Options, device: Device, run: RunFolder, stopper: Stopper)
     check_trackers(options)
     with device.failing_together():
         weights, tokenizer = open_pretrained(options.init or "gpt2", options)
-        context_length = options.context_length or weights.config.block_size
-        data = open_datasets(options, tokenizer, context_length)
-        test_sets = open_test_sets(options, data, context_length)
+        data = open_datasets(options, tokenizer, context_of(weights, options))
+        test_sets = open_test_sets(options, data, context_of(weights, options))
         weights = with_adapter(weights, options, data.template)
     recipe = carried_over(make_recipe(options, data, options.use_peft), options, run.stored())
     check_validation(data, test_sets, recipe, options)

@@ -26,6 +26,9 @@ class PooledCache(KVCache):
         key_heads = torch.arange(config.n_head) // (config.n_head // config.n_kv_head)
         self.head_starts = key_heads * rows * length  # for each query head, in a layer's flattened keys
 
+    def clear(self) -> None:
+        self.used = 0
+
     def storing(self, rows: Tensor, sequences: Tensor, positions: Tensor) -> Store:
         new = slice(self.used, self.used + int(rows.max()) + 1)
         self.slots[sequences, positions], self.used = new.start + rows, new.stop

@@ -90,7 +90,7 @@ def rank(
             old = beams[row]
             new = Beam(old.score + gain, old.prompt, old.node.children[token], row, token)
             found[new.prompt] += [(new.score, candidate) for candidate in new.node.complete]
-            if new.node.children and decoder.lengths[row] + 1 < context:
+            if new.node.children and len(decoder.sequences[row]) + 1 < context:
                 grown[new.prompt].append(new)
         found = [heapq.nlargest(keep, complete) for complete in found]
         beams = [

@@ -28,15 +28,21 @@ class Decoder:
     ) -> None:
         self.model, self.device, self.rows, self.length = model, device, rows, round_up(length, 16)
         self.cache, self.attention = cache(model.config, device, rows, self.length), attention or MaskedAttention()
-        self.lengths: list[int] = []
+        self.sequences: list[list[int]] = []
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(sequence) for sequence in self.sequences]
 
     @torch.no_grad()
     def start(self, prompts: list[list[int]]) -> Tensor:
         """The logits (B, vocabulary) after each prompt. They are packed as in training: no padding, a prefix once."""
-        self.lengths = [len(prompt) for prompt in prompts]
+        self.sequences = [list(prompt) for prompt in prompts]
+        self.cache.clear()
         # A prompt's one label, on its last token, is its own number. So a batch's targets say which prompts it holds.
         examples = [Example(np.array(ids), np.array([NO_LABEL] * len(ids[1:]) + [n])) for n, ids in enumerate(prompts)]
-        batches = Layout(packed=True, budget=PROMPT_TOKENS).micro_batches(examples)
+        layout = Layout(packed=True, budget=PROMPT_TOKENS, short_context=self.model.config.short_context)
+        batches = layout.micro_batches(examples)
         with self.device.autocast():
             hidden = [
                 self.model.hidden(self.send(b.tokens), self.send(b.positions), self.storing(b))[0, self.send(b.rows)]
@@ -61,9 +67,12 @@ class Decoder:
 
     def step(self, tokens: list[int]) -> Tensor:
         """Adds a token to each sequence, and gives the logits after it."""
-        inputs = torch.tensor([tokens, self.lengths])
-        self.lengths = [length + 1 for length in self.lengths]
-        return self.next_logits(self.device.send(inputs), max(self.lengths))
+        positions = self.lengths
+        for sequence, token in zip(self.sequences, tokens, strict=True):
+            sequence.append(token)
+        if self.model.config.short_context in positions:  # LongRoPE now rotates that sequence's past otherwise
+            return self.start(self.sequences)
+        return self.next_logits(self.device.send(torch.tensor([tokens, positions])), max(positions) + 1)
 
     @torch.no_grad()
     def next_logits(self, inputs: Tensor, length: int) -> Tensor:
@@ -74,10 +83,10 @@ class Decoder:
 
     def keep(self, rows: list[int]) -> None:
         """Row i goes on from what row rows[i] holds now."""
-        self.lengths = [self.lengths[row] for row in rows]
+        self.sequences = [list(self.sequences[row]) for row in rows]
         if moves := [(new, old) for new, old in enumerate(rows) if new != old]:
             to, source = self.send(np.array(moves)).T
-            self.cache.move(to, source, max(self.lengths[new] for new, _ in moves))
+            self.cache.move(to, source, max(len(self.sequences[new]) for new, _ in moves))
 
     def send(self, array: np.ndarray) -> Tensor:
         return self.device.send(torch.from_numpy(array))

@@ -19,6 +19,9 @@ class KVCache:
         self.keys = torch.zeros(shape, device=device.where, dtype=device.dtype)
         self.values = torch.zeros_like(self.keys)
 
+    def clear(self) -> None:
+        """Before new sequences. Here they write over the old ones, so there is nothing to do."""
+
     def storing(self, rows: Tensor, sequences: Tensor, positions: Tensor) -> Store:
         """Each of these rows of the flattened tokens goes to its sequence, at its position."""
 

@@ -49,4 +49,5 @@ def make_layout(
             budget = earlier_budget
     worth_a_cut = 64 if on_cpu else 4096  # an accelerator pays for each micro-batch in kernel launches
     packed = is_packed(options.layout, criterion.device)
-    return Layout(packed, budget, parallel.rank, parallel.ranks, share_prefixes, worth_a_cut)
+    short_context = criterion.model.config.short_context
+    return Layout(packed, budget, parallel.rank, parallel.ranks, share_prefixes, worth_a_cut, short_context)

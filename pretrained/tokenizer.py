@@ -18,6 +18,8 @@ from pretrained.encoders import (
     without_leading_space,
 )
 from pretrained.hub import find_file
+from pretrained.records import ARCHITECTURES
+from pretrained.rope import context_length
 from util import UserError, read_json
 
 # A Unicode noncharacter. Put inside a control token that a user typed, it hides the token until the text is encoded.
@@ -171,7 +173,9 @@ class Tokenizer:
     def context_length(self) -> int:
         """That of the tokenizer's model."""
         model = read_json(find_file(self.name, "config.json"))
-        stated = model.get("n_positions") or model.get("max_position_embeddings") or self.config.get("model_max_length")
+        if model.get("model_type") in ARCHITECTURES:
+            return context_length(model)
+        stated = self.config.get("model_max_length")
         return int(stated) if stated and stated < 1e9 else 1024  # transformers writes 1e30 for "unknown"
 
     @cached_property

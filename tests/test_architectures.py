@@ -7,7 +7,18 @@ import peft
 import pytest
 import torch
 import transformers
-from tiny import assert_matches, load_engine, logits_of, make_model, make_rows, options_for, plain_loop, reload, train
+from tiny import (
+    assert_matches,
+    load_engine,
+    logits_of,
+    make_model,
+    make_rows,
+    options_for,
+    plain_loop,
+    reload,
+    train,
+    write_rows,
+)
 
 from inference.generate import stream
 from pretrained.model_config import read_config
@@ -190,3 +201,26 @@ def test_a_setting_that_we_do_not_know_is_refused(architecture, changes):
     read_config(settings)
     with pytest.raises(UserError, match="|".join([*changes, "dynamic", "mscale", "linear_attention"])):
         read_config(settings | changes)
+
+
+@pytest.mark.parametrize("layout", ["packed", "padded"])
+def test_longrope_goes_by_each_examples_own_length(layout):
+    settings = PHI | {"rope_parameters": dict(LONGROPE), "original_max_position_embeddings": 100}
+    theirs = make_model("phi3", **settings)
+    rows = [{"instruction": f"sky {n}", "output": "Yes" if n % 2 else "red sky " * 12} for n in range(13)]
+    write_rows("rows.jsonl", rows)
+    expected = plain_loop(theirs)
+    assert_matches(train(f"--layout {layout}"), theirs, expected)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_longrope_answers_that_grow_past_the_short_context(fast):
+    theirs = make("phi4-mini")
+    generator = torch.Generator().manual_seed(0)
+    prompts = {length: torch.randint(256, (length,), generator=generator).tolist() for length in (5, 18, 21, 24, 30)}
+    options = options_for(f"--max_new_tokens 12 --fast {fast}")
+    answers = list(stream(load_engine("base", options), prompts, options))
+    for length, ids in prompts.items():
+        for _ in range(12):
+            ids = [*ids, theirs(torch.tensor([ids])).logits[0, -1].argmax().item()]
+        assert [token for number, token in answers if number == length] == ids[length:]

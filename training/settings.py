@@ -78,6 +78,8 @@ def check_same_run(folder: Path, stored: dict[str, Any], now: dict[str, Any]) ->
     fixed = [name for name, spec in FIELDS.items() if spec.metadata.get("changes_result")]
     if now["max_steps"] > before["max_steps"]:
         fixed.remove("max_steps")
+    if now["init"] != "scratch":  # it follows from the model, and 0.2.0 cut it to a sliding window
+        fixed.remove("block_size")
     other_inputs = [what for what, old in before["fingerprints"].items() if now["fingerprints"][what] != old]
     differences = [f"the {what} differs" for what in other_inputs]
     differences += changes([*fixed, "eval_interval"] if now["patience"] else fixed)
