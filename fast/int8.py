@@ -21,9 +21,10 @@ def quantize(x: Tensor, factor: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return (x * factor * (1 / scale)).round().to(torch.int8), scale
 
 
-def balance_of(x: Tensor, weight_peaks: Tensor) -> Tensor:
+def balance_of(x: Tensor, weight: Tensor) -> Tensor:
     """A few input features are far larger than the rest. As in SmoothQuant, the weight takes over half of that."""
-    return (x.abs().amax(0, keepdim=True).float().clamp(min=1e-5) / weight_peaks).sqrt()
+    x_peaks, weight_peaks = (each.abs().amax(0, keepdim=True).float().clamp(min=1e-5) for each in (x, weight))
+    return (x_peaks / weight_peaks).sqrt()
 
 
 def rescale(sums: Tensor, row_scale: Tensor, column_scale: Tensor, bias: Tensor | None) -> Tensor:
@@ -41,9 +42,9 @@ class Int8Function(torch.autograd.Function):
     """The backward pass reuses the rounded x and weight, so it is the gradient of what the forward pass computed."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, weight_peaks: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x, weight, bias = x.detach(), weight.detach(), None if bias is None else bias.detach()
-        balance = compiled(balance_of)(x, weight_peaks)  # (1, in)
+        balance = compiled(balance_of)(x, weight)  # (1, in)
         x8, x_scale = compiled(quantize)(x, 1 / balance, 1)  # (tokens, in), (tokens, 1)
         w8, w_scale = compiled(quantize)(weight, balance, 1)  # (out, in), (out, 1)
         w_scale = w_scale.view(1, -1).detach()
@@ -60,21 +61,16 @@ class Int8Function(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             dy8, scale = compiled(quantize)(dy, x_scale, 0)
             d_weight = product(dy8.T, x8, torch.float32, scale.view(-1, 1).detach(), balance, None)
-        return dx, d_weight, dy.sum(dim=0) if ctx.needs_input_grad[2] else None, None
+        return dx, d_weight, dy.sum(dim=0) if ctx.needs_input_grad[2] else None
 
 
 class Int8Linear(CachedLinear):
     """Validation and generation take the exact products."""
 
-    def __init__(self, layer: nn.Linear, dtype: torch.dtype) -> None:
-        super().__init__(layer, dtype)
-        # Of the weights that the run started from, so a resume has the same. Any positive numbers would be right.
-        self.weight_peaks = layer.weight.detach().abs().amax(0).float().clamp(min=1e-5)
-
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or x.numel() == x.size(-1):  # one row would be compiled anew
             return super().forward(x)
-        y = Int8Function.apply(x.flatten(0, -2).to(self.copy.dtype), self.weight, self.bias, self.weight_peaks)
+        y = Int8Function.apply(x.flatten(0, -2).to(self.copy.dtype), self.weight, self.bias)
         return y if x.dim() == 2 else y.unflatten(0, x.shape[:-1])
 
 
