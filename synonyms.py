@@ -108,7 +108,7 @@ INSTEAD = {
     "use --temperature: 0 is greedy, and above 0 samples": "do_sample num_beams",
     "use --report_to wandb": "use_wandb wandb_log wandb_project create_wandb_logger",
     "every run writes its model, metrics.jsonl, loss.png and tensorboard/ to --output_dir": (
-        "report_to save_model save_metrics save_safetensors plot_loss dump_logs logging_dir run_name"
+        "save_model save_metrics save_safetensors plot_loss dump_logs logging_dir run_name"
     ),
     "upload the run's model/ folder with hf upload": "push_to_hub hub_model_id hub_token",
     "leave it out: batches are packed without padding where the device allows; see --layout": (

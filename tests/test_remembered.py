@@ -47,6 +47,13 @@ def test_the_folder_alone_resumes_a_run_from_anywhere(monkeypatch):
     assert logged("../run") == logged("../unbroken")
 
 
+def test_the_folder_and_a_greater_length_in_either_unit_extend_a_run():
+    assert run_finetune(f"{START} --use_peft --output_dir run")["steps"] == 10
+    assert run_finetune("--output_dir run --max_steps 12")["steps"] == 12
+    assert run_finetune("--output_dir run --num_epochs 2 --max_time 0s")["paused"]
+    assert run_finetune("--output_dir run")["steps"] == len(logged("run")) == 20
+
+
 def test_a_project_that_has_moved_still_resumes(tmp_path, monkeypatch):
     Path("old").mkdir()
     for name in ("base", "rows.jsonl"):
@@ -97,6 +104,17 @@ def test_a_run_alone_is_scored_on_its_validation_set(words):
         figures = run_score(init)
         assert {name: figures[name] for name in expected} == pytest.approx(expected, rel=1e-4)
     assert run_score("--init runs/x --val_size 1")["examples"] == 1 + ("rows.jsonl more" in words)
+
+
+def test_each_validation_set_has_the_metrics_and_list_that_score_gives_it():
+    make_rows(3, "free.jsonl", seed=1)
+    write_rows("votes.jsonl", [{"question": f"Is {n}?", "answer": ["Yes", "No"][n % 2]} for n in range(4)])
+    Path("list.txt").write_text("Yes\nNo\n")
+    asked = "--metrics free=f1 votes=accuracy votes=macro_f1 --candidates votes=list.txt"
+    after = run_finetune(f"{START} --val_dataset free.jsonl votes.jsonl {asked} --output_dir run")["after"]
+    assert {"f1/free", "accuracy/votes", "macro_f1/votes"} <= after.keys() and "accuracy/free" not in after
+    figures = run_score(f"--init run {asked}")
+    assert all(figures[name] == value for name, value in after.items() if "val_loss" not in name and name != "step")
 
 
 def test_score_never_takes_trained_rows_for_the_validation_set():
