@@ -52,12 +52,18 @@ class ModelOptions(Common):
     tokenizer: str | None = option(None, EVERY, "hub name or folder (the model's own)")
     add_tokens: tuple[str, ...] = result_option((), PREPARE + FINETUNE, "new tokens for the vocabulary")
     rope_scale: float | None = result_option(None, OPENS_A_MODEL, "stretch a rotary model's context by this", least=1)
+    quantize: str | None = result_option(None, RUNS_A_MODEL, "nf4: hold the frozen blocks in 4 bits (as the model is)")
     n_layer: int | None = result_option(None, FINETUNE, "blocks, for scratch (12)", least=1)
     n_embd: int | None = result_option(None, FINETUNE, "width, for scratch (768)", least=1)
     n_head: int | None = result_option(None, OPENS_A_MODEL, "heads, for scratch or a bare .pth (width / 64)", least=1)
     block_size: int | None = result_option(None, FINETUNE, "positions, for scratch (1024)", least=2)
     dropout: float = result_option(0.0, FINETUNE, "on embeddings and residual branches", below=1)
     attention_dropout: float = result_option(0.0, FINETUNE, "on the attention probabilities", below=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        kind = one_of("quantize", self.quantize, ("none", "nf4", "fp4"))
+        object.__setattr__(self, "quantize", None if kind == "none" else kind)
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,7 @@ class LoraOptions(ModelOptions):
     @property
     def merges(self) -> bool:
         """Whether a run writes model/. An adapter that learnt on a quantized base is another model once merged."""
-        return not self.use_peft or (not getattr(self, "quantize", None) if self.merge is None else self.merge)
+        return not self.use_peft or (not self.quantize if self.merge is None else self.merge)
 
     @property
     def has_dropout(self) -> bool:

@@ -41,6 +41,7 @@ class Adapter:
     # What the base needs and PEFT's config has no place for; kept in the tensor file's metadata.
     n_head: int | None = None
     rope_scale: float | None = None
+    quantize: str | None = None
     trained_on: dict[str, str] = field(default_factory=dict)  # the base's name, and its fingerprint then
 
     @property
@@ -127,6 +128,6 @@ def write_adapter(folder: Path, adapter: Adapter, config: GPTConfig) -> None:
         "trainable_token_indices": dict.fromkeys(tables, adapter.token_ids) or None,
     }
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2))
-    of_base = json.dumps({name: getattr(adapter, name) for name in ("n_head", "rope_scale", "trained_on")})
+    of_base = json.dumps({name: getattr(adapter, name) for name in ("n_head", "rope_scale", "quantize", "trained_on")})
     tensors = {PREFIX + name: tensor for name, tensor in adapter.tensors.items()}
     write_safetensors(folder / "adapter_model.safetensors", tensors, {"nanosft": of_base})

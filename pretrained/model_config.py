@@ -39,8 +39,6 @@ def check_settings(settings: Settings, architecture: Architecture) -> None:
     only_values = ONLY_VALUES | architecture.only_values
     known = {*HARMLESS.split(), *architecture.other_keys.split(), *architecture.keys.values(), *architecture.defaults}
     known |= {*only_values, *(rope.ROPE_KEYS if architecture.rope_types else ())}
-    if settings.get("quantization_config"):
-        raise unsupported("a quantised model (quantization_config)")
     for name, value in settings.items():
         if value is not None and name not in known and not name.startswith("_"):
             raise UserError(

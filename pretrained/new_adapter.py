@@ -44,6 +44,8 @@ def with_trained_rows(adapter: Adapter, weights: Weights, token_ids: list[int]) 
 def with_adapter(weights: Weights, options: LoraOptions, template: Template) -> Weights:
     """With LoRA, an adapter given as `init` goes on training. Without, it is merged into its base."""
     if not options.use_peft:
+        if options.quantize or (weights.quantize and not weights.adapter):
+            raise UserError("4-bit weights (--quantize, or a bnb-4bit model) are frozen; add --use_peft")
         return merged(weights)
     token_ids = list(template.tokenizer.added_ids)  # frozen, their rows could not be learnt
     own_stops = language_model_of(weights.hf_config).get("eos_token_id", template.stop_ids)
@@ -61,4 +63,5 @@ def with_adapter(weights: Weights, options: LoraOptions, template: Template) -> 
         say(f"Going on with the adapter's own rank ({weights.adapter.rank}), alpha and layers.")
     adapter = with_trained_rows(weights.adapter or new_adapter(weights, options), weights, token_ids)
     rope_scale = options.rope_scale or adapter.rope_scale
-    return replace(weights, adapter=replace(adapter, dropout=options.lora_dropout, rope_scale=rope_scale))
+    adapter = replace(adapter, dropout=options.lora_dropout, rope_scale=rope_scale, quantize=weights.quantize)
+    return replace(weights, adapter=adapter)

@@ -29,8 +29,8 @@ def open_pretrained(init: str, options: ModelOptions) -> tuple[Weights, Tokenize
             raise UserError(
                 f"n_layer, n_embd and block_size size a new model, and {init} has its own; use --init scratch"
             )
-        goes_on_with_lora = isinstance(options, LoraOptions) and options.use_peft
-        weights = open_weights((goes_on_with_lora and adapter_of_run(init)) or init, options)
+        wants_adapter = bool(options.quantize) or (isinstance(options, LoraOptions) and options.use_peft)
+        weights = open_weights((wants_adapter and adapter_of_run(init)) or init, options)
         if options.n_head not in (None, weights.config.n_head):
             raise UserError(f"{init} has {weights.config.n_head} heads; drop --n_head")
         tokenizer = load_tokenizer(options.tokenizer or weights.tokenizer, options.add_tokens)

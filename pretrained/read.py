@@ -16,6 +16,7 @@ from pretrained.adapter import Adapter, read_adapter
 from pretrained.architectures import NOT_WEIGHTS, VISION_WEIGHTS, from_theirs, their_names, usual_spelling
 from pretrained.hub import find_file, full_name, model_folder, split_revision
 from pretrained.model_config import read_config, with_linear_rope
+from pretrained.quantize import Packed, bitsandbytes, from_stored, join_rows, pack, split_off_states, stored_kind
 from pretrained.tensor_files import PickledConfig, Stored, fingerprint, open_file, while_unchanged
 from pretrained.tokenizer import tokenizer_of
 from pretrained.tokenizer_files import fetch_small_files
@@ -35,9 +36,15 @@ class Weights:
     file_layout: dict[str, tuple[str, bool]] | None = None  # a PyTorch checkpoint's name -> (ours, transposed)
     adapter: Adapter | None = None  # `read` gives its base
     small_files: dict[str, bytes] = field(default_factory=dict)  # those that go into a saved model, by name
+    quantize: str | None = None  # the blocks' matrices are 4-bit, and `read` gives the values that those bits stand for
+    read_packed: Callable[[str, torch.device], Packed | None] = lambda name, where: None  # None: use `read`
 
 
 def open_weights(name: str, options: ModelOptions) -> Weights:
+    return quantized(open_as_stored(name, options), options.quantize)
+
+
+def open_as_stored(name: str, options: ModelOptions) -> Weights:
     path = model_folder(Path(name))
     if path.is_file():
         return open_checkpoint_file(path, options.n_head)
@@ -82,6 +89,7 @@ def weight_files(name: str) -> list[Path]:
 
 def open_hugging_face(name: str, config_file: Path) -> Weights:
     hf_config = read_json(config_file)
+    quantize = stored_kind(hf_config.pop("quantization_config", None))  # what we save is never packed
     try:
         config = read_config(hf_config)
     except KeyError as error:
@@ -93,9 +101,23 @@ def open_hugging_face(name: str, config_file: Path) -> Weights:
     if config.architecture == "gemma3":
         say_once(f"Only the language model of {name} is used and saved, so the result cannot read images.")
         stored = {key: read for key, read in stored.items() if not VISION_WEIGHTS.match(key)}
+    stored, states = split_off_states(stored) if quantize else (stored, {})
+
+    def read_part(ours: str, theirs: str) -> Tensor:
+        if theirs not in states:
+            return stored[theirs]()
+        matrix = from_stored(theirs, stored[theirs](), states[theirs]).unpack()
+        return matrix.T if architectures.is_transposed(config, ours) else matrix  # packed, all are (out, in)
 
     def read(ours: str) -> Tensor:
-        return from_theirs(config, ours, [stored[theirs]() for theirs in their_names(config, ours)])
+        return from_theirs(config, ours, [read_part(ours, theirs) for theirs in their_names(config, ours)])
+
+    def read_packed(ours: str, where: torch.device) -> Packed | None:
+        """A checkpoint may leave some layers unpacked, even one of query, key and value."""
+        names = their_names(config, ours)
+        if not (architectures.is_in_a_block(ours) and states.keys() >= set(names)):
+            return None
+        return join_rows([from_stored(theirs, stored[theirs](), states[theirs]) for theirs in names], where)
 
     config.tied_head = config.tied_head and not has_own_head(stored, their_names(config, TABLES[0])[0])
     check_names(
@@ -110,6 +132,8 @@ def open_hugging_face(name: str, config_file: Path) -> Weights:
         tokenizer_of(name),
         hf_config,
         small_files=small_files,
+        quantize=quantize,
+        read_packed=read_packed,
     )
 
 
@@ -169,8 +193,9 @@ def open_adapter(name: str, config_file: Path, options: ModelOptions) -> Weights
     adapter = read_adapter(config_file, file)
     if adapter.base == "scratch":
         raise UserError(f"the adapter {name} is of a random model that was not stored; give its run's model/")
+    options = replace(options, n_head=options.n_head or adapter.n_head, quantize=adapter.quantize)
     try:
-        base = open_weights(adapter.base, replace(options, n_head=options.n_head or adapter.n_head))
+        base = open_weights(adapter.base, options)
     except UserError as error:
         raise UserError(f"cannot open {adapter.base}, the base of the adapter {name}: {error}") from error
     if adapter.trained_on.get(split_revision(base.source)[0], base.fingerprint) != base.fingerprint:
@@ -204,7 +229,7 @@ def random_weights(options: ModelOptions, vocab_size: int) -> Weights:
     def read(name: str) -> Tensor:
         return initial_weight(config, name, shapes[name], generator_for(name, options.seed))
 
-    return Weights(config, read, "scratch", "scratch")
+    return quantized(Weights(config, read, "scratch", "scratch"), options.quantize)
 
 
 def generator_for(name: str, seed: int) -> torch.Generator:
@@ -235,8 +260,37 @@ def with_rope_scale(weights: Weights, scale: float) -> Weights:
     return replace(weights, config=config, hf_config=hf_config)
 
 
+def quantized(weights: Weights, kind: str | None) -> Weights:
+    """Each matrix of the blocks is packed as it is read, from the file's own values whatever the compute dtype."""
+    if kind in (None, weights.quantize):
+        return weights
+    if weights.quantize:
+        raise UserError(f"{weights.source} is already in {weights.quantize}; drop --quantize")
+    bitsandbytes()  # if it is missing, say so before any long work
+    shapes = architectures.tensor_shapes(weights.config)
+
+    def read_packed(name: str, where: torch.device) -> Packed | None:
+        is_packed = architectures.is_in_a_block(name) and len(shapes[name]) == 2
+        return pack(weights.read(name).to(where), str(kind)) if is_packed else None
+
+    def read(name: str) -> Tensor:
+        packed = read_packed(name, torch.device("cpu"))
+        return packed.unpack() if packed else weights.read(name)
+
+    return replace(weights, read=read, quantize=kind, read_packed=read_packed)
+
+
 def merged(weights: Weights) -> Weights:
     """The adapter added to its base, in float32, which keeps an update that bfloat16 would round away."""
     if not (adapter := weights.adapter):
         return weights
-    return replace(weights, read=lambda name: adapter.merge(weights.config, name, weights.read(name)), adapter=None)
+
+    def read(name: str) -> Tensor:
+        return adapter.merge(weights.config, name, weights.read(name))
+
+    return replace(weights, read=read, adapter=None, quantize=None, read_packed=Weights.read_packed)
+
+
+def for_inference(weights: Weights) -> Weights:
+    """An adapter stays beside a 4-bit base. Their sum would not fit in 4 bits."""
+    return weights if weights.quantize else merged(weights)
