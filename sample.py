@@ -32,7 +32,7 @@ from inference.generate import check_prompts, context_of, generate, stream
 from pretrained.build import build_model
 from pretrained.hub import newest_run
 from pretrained.open import open_pretrained
-from pretrained.read import merged
+from pretrained.read import for_inference
 from pretrained.template import Message, template_of_options, user_message
 from util import UserError, say, short_errors
 
@@ -41,7 +41,8 @@ def load(device: Device, options: Options) -> Engine:
     weights, tokenizer = open_pretrained(options.init or newest_run(), options)
     template = template_of_options(tokenizer, options)
     # A repetition penalty depends on the logits' sign, so it needs the head as it is.
-    model = build_model(merged(weights), DataParallel(device), options, False, centre=options.repetition_penalty == 1)
+    centre = options.repetition_penalty == 1
+    model = build_model(for_inference(weights), DataParallel(device), options, False, centre)
     engine = Engine(model, template, device)
     if options.fast:
         from fast import accelerate_inference

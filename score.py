@@ -33,7 +33,7 @@ from loss import Loss, summed_loss
 from pretrained.build import build_model
 from pretrained.hub import newest_run
 from pretrained.open import open_pretrained
-from pretrained.read import Weights, merged
+from pretrained.read import Weights, for_inference
 from util import UserError, say, short_errors, write_atomically
 
 
@@ -123,7 +123,7 @@ def mark_answers(engine: Engine, questions: list[Question], options: Options, sh
 
 def score(entry: Entry, device: Device, options: Options, show_labels: bool) -> dict[str, Result]:
     parallel = DataParallel(device)
-    model = build_model(merged(entry.weights), parallel, options, train=False)
+    model = build_model(for_inference(entry.weights), parallel, options, train=False)
     criterion, engine = Loss(model, device), Engine(model, next(iter(entry.sets.values())).template, device)
     asked = {name: options_for_set(options, name) for name in entry.sets}
     wants_loss = [name for name, own in asked.items() if {"loss", "perplexity"} & set(own.metrics)]

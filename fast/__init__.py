@@ -26,6 +26,7 @@ from inference.decoder import Decoder
 from inference.engine import Engine
 from loss import Loss, MaskedAttention
 from model import GPT
+from pretrained.architectures import tensor_shapes
 from training.recipe import Recipe
 from util import UserError, say
 
@@ -148,7 +149,7 @@ def is_worth_compiling(model: GPT, device: Device, options: DeviceOptions, recip
     """Whether a job of this length repays the seconds that compiling takes with cold caches."""
     if options.compile != "auto":
         return options.compile == "true"
-    size = sum(parameter.numel() for parameter in model.parameters()) / 124e6  # in GPT-2s
+    size = sum(shape.numel() for shape in tensor_shapes(model.config).values()) / 124e6  # in GPT-2s
     if device.kind == "cpu":
         tokens_a_thread = recipe.max_steps * recipe.tokens_an_update / device.world_size / torch.get_num_threads()
         return device.any(tokens_a_thread * size >= 250_000)

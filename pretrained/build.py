@@ -1,6 +1,7 @@
 """Weights -> a model on the device, one tensor at a time, with no random start and no second copy."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from device import DataParallel
 from loss import CentredHead
 from model import GPT
 from pretrained.lora import TrainedRows, adapt
+from pretrained.quantize import Linear4bit
 from pretrained.read import Weights
 from util import UserError
 
@@ -31,7 +33,10 @@ def build_model(
     head = "transformer.wte" if config.tied_head else "lm_head"
 
     def load(layer: str) -> None:
-        module = model.get_submodule(layer)
+        module: Any = model.get_submodule(layer)
+        if (packed := weights.read_packed(f"{layer}.weight", device.where)) and packed.shape == module.weight.shape:
+            module = Linear4bit(module, packed, device.dtype)  # its bias is loaded below
+            model.set_submodule(layer, module)
         is_lowered = frozen and isinstance(module, nn.Linear | nn.Embedding) and not (centre and layer == head)
         dtype = device.dtype if is_lowered else torch.float32
         for kind, empty in list(module.named_parameters(recurse=False)):

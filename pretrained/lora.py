@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from model import GPT
 from pretrained.adapter import ROWS, A, Adapter, B
 from pretrained.architectures import split_rows, their_layers
+from pretrained.quantize import Linear4bit
 
 
 class LoRALinear(nn.Module):
     """One of our layers can be several of transformers' (query, key and value). Each part has an update of its own."""
 
-    def __init__(self, base: nn.Linear, rows: dict[str, Tensor], adapter: Adapter) -> None:
+    def __init__(self, base: nn.Linear | Linear4bit, rows: dict[str, Tensor], adapter: Adapter) -> None:
         super().__init__()
         self.base, self.rows, self.drop = base, rows, nn.Dropout(adapter.dropout)
         up, scale = torch.zeros(base.out_features, adapter.rank), torch.zeros(base.out_features, len(rows), 1)
@@ -56,7 +57,7 @@ def adapt(model: GPT, layer: str, adapter: Adapter) -> None:
     """Wraps one loaded layer, if the adapter has tensors for it."""
     base = model.get_submodule(layer)
     parts = their_layers(model.config, layer)
-    if isinstance(base, nn.Linear) and any(part + A in adapter.tensors for part in parts):
+    if isinstance(base, nn.Linear | Linear4bit) and any(part + A in adapter.tensors for part in parts):
         by_part = split_rows(model.config, layer, torch.arange(base.out_features))
         adapted = {part: by_part[part] for part in parts if part + A in adapter.tensors}
         model.set_submodule(layer, LoRALinear(base, adapted, adapter))
