@@ -33,6 +33,7 @@ from training import ending
 from training.best import Best
 from training.checkpoint import Checkpoints
 from training.extension import Extension
+from training.fit import fit_in_memory
 from training.held_out import open_test_sets, score_test_sets
 from training.log import Log
 from training.recipe import carried_over, make_recipe
@@ -54,8 +55,10 @@ def finetune(options: Options, device: Device, run: RunFolder, stopper: Stopper)
         data = open_datasets(options, tokenizer, context_of(weights, options))
         test_sets = open_test_sets(options, data, context_of(weights, options))
         weights = with_adapter(weights, options, data.template)
+    options = replace(options, quantize=weights.quantize)  # a model or an adapter can bring its own
     recipe = carried_over(make_recipe(options, data, options.use_peft), options, run.stored())
     check_validation(data, test_sets, recipe, options)
+    checkpoint_every = fit_in_memory(weights, data.train, recipe, parallel, options)
     run.claim(describe_run(asdict(options), recipe, weights, data, device), ending.bytes_to_save(weights, options))
     extension = Extension(run)  # a greater length than the folder's run has
     if extension.summary and not extension.is_asked:
@@ -63,7 +66,8 @@ def finetune(options: Options, device: Device, run: RunFolder, stopper: Stopper)
 
     # The model, in float32. Autocast lowers the precision in the forward pass (loss.py).
     model = build_model(extension.starting_weights(weights), parallel, options, train=True)
-    model.checkpoint_every = options.checkpoint_every or int(options.gradient_checkpointing)
+    model.checkpoint_every = checkpoint_every
+    run.record(checkpoint_every=checkpoint_every)
     criterion, engine = Loss(model, device), Engine(model, data.template, device)
 
     # AdamW. Matrices and embeddings decay; biases and norms do not.

@@ -22,12 +22,16 @@ def activation_bytes(config: GPTConfig, dtype: torch.dtype, checkpoint_every: in
     return (config.n_layer - recomputed + 2) * block + recomputed * config.n_embd * 4
 
 
+def logit_bytes(config: GPTConfig, dtype: torch.dtype, is_plain: bool) -> int:
+    """Of one label. The plain loss also holds the logits in float32, with their softmax and its gradient."""
+    return config.vocab_size * (dtype.itemsize + 12 * is_plain)
+
+
 def tokens_that_fit(criterion: Loss) -> int:
     model, device = criterion.model, criterion.device
     trained = [local(parameter) for parameter in model.parameters() if parameter.requires_grad]
     grads = 4 * sum(parameter.numel() for parameter in trained if parameter.grad is None)
-    # The plain loss also holds the logits in float32, with their softmax and its gradient.
-    logits = model.config.vocab_size * (device.dtype.itemsize + 12 * (type(criterion.cross_entropy) is CrossEntropy))
+    logits = logit_bytes(model.config, device.dtype, is_plain=type(criterion.cross_entropy) is CrossEntropy)
     token = activation_bytes(model.config, device.dtype, model.checkpoint_every) + logits
     return min(device.gather((device.free_memory() - grads) // token))
 
