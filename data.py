@@ -132,6 +132,7 @@ class Layout:
     share_prefixes: bool = True  # off under dropout, where each example needs draws of its own
     worth_a_cut: int = 64  # the padding that costs as much as one more micro-batch
     short_context: int | None = None  # LongRoPE rotates longer examples otherwise, so they get micro-batches apart
+    stages: int = 1  # of a pipeline, which needs several micro-batches for each to be full
 
     def make_update(self, split: Split, indices: Iterable[int]) -> Update:
         examples = [Example(ids[:-1], labels[1:]) for ids, labels in (split[index] for index in indices)]
@@ -147,8 +148,12 @@ class Layout:
             return self.micro_batches(long) + self.micro_batches(short)
         plans = self.plan_packed(examples) if self.packed else self.plan_padded(examples)
         filler = [Example(np.zeros(1, np.int64), np.full(1, NO_LABEL))]
-        groups = plans[self.rank] + [filler] * (max(map(len, plans)) - len(plans[self.rank]))
+        groups = plans[self.rank] + [filler] * (max(self.stages, *map(len, plans)) - len(plans[self.rank]))
         return [pack(group, self.shared_lengths(group)) if self.packed else pad(group) for group in groups]
+
+    def budget_for(self, tokens: int) -> int:
+        """For an update of this size. Four micro-batches a stage leave a pipeline idle under a fifth of the time."""
+        return min(self.budget, math.ceil(tokens / (4 * self.stages * self.ranks))) if self.stages > 1 else self.budget
 
     def shared_lengths(self, examples: list[Example]) -> list[int]:
         """How many tokens each example shares with the one before it."""
@@ -161,9 +166,9 @@ class Layout:
         middles = np.cumsum(costs) - costs / 2
         ranks = np.minimum(middles * self.ranks // costs.sum(), self.ranks - 1).astype(int)
         plans: list[list[list[Example]]] = [[] for _ in range(self.ranks)]
-        used = 0
+        used, budget = 0, self.budget_for(costs.sum())
         for example, cost, rank in zip(examples, costs.tolist(), ranks.tolist(), strict=True):
-            if plans[rank] and used + cost <= self.budget:
+            if plans[rank] and used + cost <= budget:
                 plans[rank][-1].append(example)
                 used += cost
             else:
@@ -174,14 +179,15 @@ class Layout:
     def plan_padded(self, examples: list[Example]) -> list[list[list[Example]]]:
         """The same, with examples of similar length together, so that there is little padding."""
         examples = sorted(examples, key=lambda example: -len(example.inputs))
-        return [self.cut_by_length(examples[rank :: self.ranks]) for rank in range(self.ranks)]
+        budget = self.budget_for(sum(len(example.inputs) for example in examples))
+        return [self.cut_by_length(examples[rank :: self.ranks], budget) for rank in range(self.ranks)]
 
-    def cut_by_length(self, longest_first: list[Example]) -> list[list[Example]]:
+    def cut_by_length(self, longest_first: list[Example], budget: int) -> list[list[Example]]:
         groups = [[example] for example in longest_first[:1]]
         for index, example in enumerate(longest_first[1:], start=1):
             width, count = len(groups[-1][0].inputs), len(groups[-1])
             followers = min(len(longest_first) - index, 2 * count + 2)  # roughly those that a cut here would narrow
-            if width * (count + 1) > self.budget or (width - len(example.inputs)) * followers > self.worth_a_cut:
+            if width * (count + 1) > budget or (width - len(example.inputs)) * followers > self.worth_a_cut:
                 groups.append([])
             groups[-1].append(example)
         return groups

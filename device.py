@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from config import DeviceOptions, seconds_in
 from data import Batch
+from model import GPTConfig
 from util import UserError, free_host_memory, peak_host_memory, usable_cores
 
 T = TypeVar("T")
@@ -217,8 +218,12 @@ class Device:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor that may be sharded."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    """This rank's part of a tensor that may be sharded. One on the meta device is another pipeline stage's."""
+    return torch.empty(0) if tensor.is_meta else tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def local_grads(parameters: list[nn.Parameter]) -> list[Tensor]:
@@ -226,8 +231,8 @@ def local_grads(parameters: list[nn.Parameter]) -> list[Tensor]:
 
 
 def scale_grads(parameters: list[nn.Parameter], factor: float) -> None:
-    if factor != 1:
-        torch._foreach_mul_(local_grads(parameters), factor)
+    if factor != 1 and (grads := local_grads(parameters)):
+        torch._foreach_mul_(grads, factor)
 
 
 def sum_of_squares(tensors: list[Tensor]) -> Tensor:
@@ -239,12 +244,19 @@ def sum_of_squares(tensors: list[Tensor]) -> Tensor:
 
 
 class DataParallel:
-    """Each rank holds the whole model, and DDP averages their gradients. parallel/ has subclasses that split it."""
+    """Each rank holds the whole model, and DDP averages their gradients. parallel/ has a subclass that splits it."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
         self.rank, self.ranks = device.rank, device.world_size  # the data ranks, which each get their own examples
+        self.stages = self.tensor_ranks = 1
         self.ddp: DistributedDataParallel | None = None
+
+    def plan(self, config: GPTConfig) -> None:
+        """Works out how the model is split, or refuses it. No weight is read yet."""
+
+    def holds(self, layer: str) -> bool:
+        return True
 
     def place(self, module: nn.Module) -> None:
         """Called on each block as soon as it is loaded, and last on the whole model."""
