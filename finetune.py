@@ -52,6 +52,7 @@ def finetune(options: Options, device: Device, run: RunFolder, stopper: Stopper)
     check_trackers(options)
     with device.failing_together():
         weights, tokenizer = open_pretrained(options.init or "gpt2", options)
+        parallel.plan(weights.config)
         data = open_datasets(options, tokenizer, context_of(weights, options))
         test_sets = open_test_sets(options, data, context_of(weights, options))
         weights = with_adapter(weights, options, data.template)

@@ -31,7 +31,7 @@ def tokens_that_fit(criterion: Loss) -> int:
     model, device = criterion.model, criterion.device
     trained = [local(parameter) for parameter in model.parameters() if parameter.requires_grad]
     grads = 4 * sum(parameter.numel() for parameter in trained if parameter.grad is None)
-    logits = logit_bytes(model.config, device.dtype, is_plain=type(criterion.cross_entropy) is CrossEntropy)
+    logits = logit_bytes(model.config, device.dtype, is_plain=isinstance(criterion.cross_entropy, CrossEntropy))
     token = activation_bytes(model.config, device.dtype, model.checkpoint_every) + logits
     return min(device.gather((device.free_memory() - grads) // token))
 
@@ -46,12 +46,12 @@ def make_layout(
     """A resumed run keeps its earlier micro-batch size while that fits, and so rounds alike."""
     on_cpu = criterion.device.kind == "cpu"
     if not (budget := options.micro_batch_tokens):
-        fits = tokens_that_fit(criterion)
+        fits = tokens_that_fit(criterion) * max(1, parallel.tensor_ranks // 2)  # not all that they keep is split
         fast_enough = 2048 if on_cpu else 8192  # more would cost memory and gain no speed
         budget = max(64, min(fast_enough, int(0.9 * fits) // 64 * 64))
         if earlier_budget and earlier_budget <= fits:
             budget = earlier_budget
     worth_a_cut = 64 if on_cpu else 4096  # an accelerator pays for each micro-batch in kernel launches
     packed = is_packed(options.layout, criterion.device)
-    short_context = criterion.model.config.short_context
-    return Layout(packed, budget, parallel.rank, parallel.ranks, share_prefixes, worth_a_cut, short_context)
+    short_context, stages = criterion.model.config.short_context, parallel.stages
+    return Layout(packed, budget, parallel.rank, parallel.ranks, share_prefixes, worth_a_cut, short_context, stages)
