@@ -108,6 +108,9 @@ class DeviceOptions(Common):
     device: str = option("auto", RUNS_A_MODEL, "auto, cpu, cuda[:N], mps or qaic[:N]")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option("auto", OPENS_A_MODEL, "the precision")
     parallel: Literal["ddp", "fsdp"] = option("ddp", FINETUNE, "under torchrun, copy the model or shard it")
+    tensor_parallel: int = option(1, FINETUNE, "under torchrun, split every layer over this many ranks", least=1)
+    sequence_parallel: bool = option(True, FINETUNE, "with tensor_parallel, split the residual stream by token")
+    pipeline_parallel: int = option(1, FINETUNE, "under torchrun, split the blocks into this many stages", least=1)
     enable_ddp: bool = option(False, FINETUNE, "the same as --parallel ddp")
     layout: Literal["auto", "packed", "padded"] = option("auto", FINETUNE + SCORE, "auto is packed, or padded on qaic")
     micro_batch_tokens: int | None = option(None, FINETUNE + SCORE, "most tokens in a pass (what fits)", least=1)
@@ -128,7 +131,7 @@ class DeviceOptions(Common):
 
     @property
     def splits_model(self) -> bool:
-        return self.parallel == "fsdp"
+        return self.parallel == "fsdp" or self.tensor_parallel > 1 or self.pipeline_parallel > 1
 
 
 @dataclass(frozen=True)

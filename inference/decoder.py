@@ -5,8 +5,8 @@ import torch
 from torch import Tensor, nn
 
 from data import Batch, Example, Layout
-from device import Device
-from inference.kv_cache import KVCache
+from device import Device, whole
+from inference.kv_cache import KVCache, cached_part
 from loss import MaskedAttention
 from model import GPT, Attend, Layer
 from util import NO_LABEL, round_up
@@ -27,7 +27,8 @@ class Decoder:
         attention: nn.Module | None = None,
     ) -> None:
         self.model, self.device, self.rows, self.length = model, device, rows, round_up(length, 16)
-        self.cache, self.attention = cache(model.config, device, rows, self.length), attention or MaskedAttention()
+        self.cache = cache(cached_part(model), device, rows, self.length)
+        self.attention = attention or MaskedAttention()
         self.sequences: list[list[int]] = []
 
     @property
@@ -49,7 +50,7 @@ class Decoder:
                 for b in batches
             ]
             order = np.concatenate([batch.targets for batch in batches]).argsort()
-            return self.model.lm_head(torch.cat(hidden)[self.send(order)])
+            return self.head(torch.cat(hidden)[self.send(order)])
 
     def storing(self, batch: Batch) -> Attend:
         """The packed batch's attention, which also stores each prompt's keys and values."""
@@ -79,7 +80,12 @@ class Decoder:
         tokens, positions = inputs[:, :, None]  # (B, 1) each
         with self.device.autocast():
             hidden = self.model.hidden(tokens, positions, self.cache.attention(positions, length))
-            return self.model.lm_head(hidden[:, 0])
+            return self.head(hidden[:, 0])
+
+    def head(self, hidden: Tensor) -> Tensor:
+        if self.model.transformer.ln_f.weight.is_meta:  # a later pipeline stage has the head, and tells its choices
+            return hidden.new_zeros(len(hidden), self.model.config.vocab_size)
+        return whole(self.model.lm_head(hidden))
 
     def keep(self, rows: list[int]) -> None:
         """Row i goes on from what row rows[i] holds now."""

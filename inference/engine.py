@@ -20,6 +20,8 @@ class Engine:
     decoder: Callable[[GPT, Device, int, int], Decoder] = Decoder  # fast/ has quicker ones
 
     def agree_on(self, choices: Tensor) -> None:
-        """Ranks that run one model together and rounded differently would stop at different times, and hang."""
+        """Ranks that run one model together and rounded differently would stop at different times, and hang.
+
+        The last rank decides, since in a pipeline only the last stage has the head."""
         if self.device.splits_model:
-            dist.broadcast(choices, src=0)
+            dist.broadcast(choices, src=self.device.world_size - 1)

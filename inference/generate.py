@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from config import SamplingOptions
 from inference.engine import Engine
+from inference.kv_cache import cached_part
 from loss import Abandoned, NotFinite
 from util import UserError
 
@@ -98,7 +99,7 @@ def answer_batch(
 
 def rows_that_fit(engine: Engine, length: int, options: SamplingOptions) -> int:
     """The batch size, less if its caches would take over a third of the free memory: beam search may copy them."""
-    config, device = engine.model.config, engine.device
+    config, device = cached_part(engine.model), engine.device
     itemsize = 4 if device.kind == "cpu" else device.dtype.itemsize  # a CPU's quickest cache is float32
     slot = 2 * config.n_layer * config.n_kv_head * config.head_size * itemsize
     row = slot * min(length, context_of(engine, options)) + 16 * config.vocab_size

@@ -1,6 +1,7 @@
 """The keys and values of the tokens so far, allocated once. Each sequence is at a position of its own."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -8,9 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from device import Device
-from model import Attend, GPTConfig, Layer, can_see
+from model import GPT, Attend, GPTConfig, Layer, SelfAttention, can_see
 
 Store = Callable[[Tensor, Tensor, int], None]  # (keys, values, the block's number)
+
+
+def cached_part(model: GPT) -> GPTConfig:
+    """The config of the blocks and heads that this rank runs, which are all of them unless the model is split."""
+    attentions = [module for module in model.modules() if isinstance(module, SelfAttention)]
+    held = [attention for attention in attentions if not next(attention.parameters()).is_meta]
+    n_head, n_kv_head, _ = held[0].heads
+    return replace(model.config, n_layer=len(held), n_head=n_head, n_kv_head=n_kv_head)
 
 
 class KVCache:

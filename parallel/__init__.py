@@ -1,4 +1,4 @@
-"""Ways to split a model over the ranks. Each is a subclass of device.DataParallel."""
+"""Ways to split a model over the ranks: a file for each kind, and mesh.py, which combines them."""
 
 from config import DeviceOptions
 from device import DataParallel, Device
@@ -6,10 +6,20 @@ from util import UserError
 
 
 def choose_parallelism(device: Device, options: DeviceOptions) -> DataParallel:
+    sizes = {"--tensor_parallel": options.tensor_parallel, "--pipeline_parallel": options.pipeline_parallel}
+    asked = " with ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
+    if not device.is_mainstream and (asked or device.splits_model):
+        raise UserError(
+            f"{asked or '--parallel fsdp'} needs collectives that {device.kind} is not known to have; drop it, and "
+            "the ranks use --parallel ddp"
+        )
+    if device.world_size % (needed := options.tensor_parallel * options.pipeline_parallel):
+        raise UserError(
+            f"{asked} needs {needed} ranks or a multiple of that, and this job has {device.world_size}; launch it "
+            f"with torchrun --nproc-per-node {needed}"
+        )
     if not device.splits_model:
         return DataParallel(device)
-    if not device.is_mainstream:
-        raise UserError(f"FSDP needs collectives that {device.kind} lacks; pass --parallel ddp")
-    from parallel.fsdp import FullyShardedDataParallel
+    from parallel.mesh import MeshParallel  # DTensor takes a second to import
 
-    return FullyShardedDataParallel(device)
+    return MeshParallel(device, options)

@@ -39,7 +39,9 @@ def build_model(
             model.set_submodule(layer, module)
         is_lowered = frozen and isinstance(module, nn.Linear | nn.Embedding) and not (centre and layer == head)
         dtype = device.dtype if is_lowered else torch.float32
-        for kind, empty in list(module.named_parameters(recurse=False)):
+        module.requires_grad_(not frozen)
+        # Another pipeline stage's layer is not read, and stays on the meta device.
+        for kind, empty in list(module.named_parameters(recurse=False)) if parallel.holds(layer) else ():
             stored = weights.read(f"{layer}.{kind}")
             if stored.shape != empty.shape:
                 raise UserError(f"{weights.source}: {layer}.{kind} is {[*stored.shape]}, not {[*empty.shape]}")
@@ -59,16 +61,16 @@ def build_model(
         if ".h." not in layer and not (layer == "lm_head" and config.tied_head):
             load(layer)
     if config.tied_head:
-        tie_head(model)
+        tie_head(model, weights.adapter.token_ids if weights.adapter else [])
     parallel.place(model)
     return model.train(train)
 
 
-def tie_head(model: GPT) -> None:
+def tie_head(model: GPT, trained_tokens: list[int]) -> None:
     """On the device, since moving a tied model can untie it."""
     embedding = model.get_submodule("transformer.wte")
     if isinstance(embedding, TrainedRows):
         model.lm_head.weight = embedding.base.weight
-        model.set_submodule("lm_head", TrainedRows(model.lm_head, embedding.ids.tolist(), embedding.rows))
+        model.set_submodule("lm_head", TrainedRows(model.lm_head, trained_tokens, embedding.rows))
     else:
         model.lm_head.weight = model.transformer.wte.weight
