@@ -80,6 +80,8 @@ def accelerate_loss(criterion: Loss, options: DeviceOptions) -> None:
             attentions.insert(0, attention.TritonAttention())
     if not config.attention_dropout:
         criterion.attention = next((a for a in attentions if check.attention(a, config, device)), criterion.attention)
+    if options.tensor_parallel > 1:  # the logits are split, and parallel/ has the loss for that
+        return
     criterion.cross_entropy = next(
         (c for c in losses if check.cross_entropy(c, config, device)), criterion.cross_entropy
     )
