@@ -3,15 +3,18 @@
 import json
 import shutil
 import signal
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from stopping import Killed, after_update, die
 from tiny import launch, logged, make_model, make_rows, reload, saved_weights, summed_loss, train, write_rows
 
 import export
+import pretrained.write
 import sample
 import score
 from corpus.open import open_for_scoring
@@ -78,6 +81,36 @@ def test_a_run_finishes_without_its_last_answers(monkeypatch):
     answers = iter([["a", "b", "c"]])
     monkeypatch.setattr("training.validate.generate", lambda *_: next(answers))
     assert summary_of(train())["answers"] == [] and saved_weights("run")
+
+
+def test_a_kill_during_the_last_answers_finds_the_run_finished(monkeypatch):
+    answerers = iter([lambda: ["a", "b", "c"], die])
+    monkeypatch.setattr("training.validate.generate", lambda *_: next(answerers)())
+    with pytest.raises(Killed):
+        train()
+    assert summary_of("run")["steps"] == 4 and saved_weights("run")
+
+
+def test_a_merge_that_fails_names_the_way_to_finish(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="safe in run/adapter.*--merge false"):
+        after_update(4, lambda: Path("base/model.safetensors").touch(), patch)
+        train("--use_peft")
+    monkeypatch.setattr("training.log.Log.update", die)
+    assert summary_of(train("--use_peft --merge false"))["steps"] == 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_merge_does_not_map_its_base_once_for_each_tensor(monkeypatch):
+    """Under `ulimit -v`, each mapping counts as the whole file."""
+    mappings, write = [], pretrained.write.write_safetensors
+
+    def count_and_write(*arguments):
+        mappings.append(Path("/proc/self/maps").read_text().count(str(Path("base/model.safetensors").resolve())))
+        write(*arguments)
+
+    monkeypatch.setattr(pretrained.write, "write_safetensors", count_and_write)
+    train("--use_peft")
+    assert mappings == [0]
 
 
 def test_each_validation_set_has_its_own_metrics():

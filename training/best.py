@@ -14,7 +14,7 @@ from pretrained.read import Weights
 from pretrained.write import write_description, write_model
 from training.checkpoint import Checkpoints
 from training.log import Log
-from training.saved_weights import saved_in, write_on_main
+from training.saved_weights import copied, saved_in, write_on_main
 from training.snapshot import Snapshot
 from util import UserError, atomic_folder, read_json, remove_folder
 
@@ -98,7 +98,7 @@ class Best:
         start, folder = self.checkpoints.start, self.run.checkpoint(step)
         if step and not is_whole(folder):
             raise UserError(f"{folder} is damaged")
-        return saved_in(folder, start) if step else start
+        return saved_in(folder, start) if step else copied(start)
 
     def write_copy(self, row: Validation) -> None:
         with self.noting_failure(row):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from config import LoraOptions
+from device import is_out_of_memory
 from loss import NotFinite
 from pretrained.architectures import tensor_shapes
 from pretrained.checkpoint_files import is_whole
@@ -14,7 +15,7 @@ from pretrained.write import write_description, write_model, write_state_dict
 from training.checkpoint import Checkpoints
 from training.log import Log, plot_losses
 from training.run_folder import RunFolder
-from training.saved_weights import saved_in, write_on_main
+from training.saved_weights import copied, saved_in, write_on_main
 from training.stop import Stopper
 from training.validate import Validator
 from util import UserError, atomic_folder, command_line, is_main_rank, remove_folder, say
@@ -36,32 +37,31 @@ def finish(checkpoints: Checkpoints, validator: Validator, log: Log, merges: boo
     after = progress.validations[-1] if progress.validations else {}
     if validator.recipe.patience:
         after = go_back_to_the_best(checkpoints, log)
-    prompts, answers = last_answers(validator, log)  # before saving, since it refuses a model that has diverged
+    # Weights that no validation has tried must answer first, since that refuses a model that has diverged.
+    answers = None if after else compare_answers(validator, log)
     save_model(checkpoints, log, merges)
-    best = validator.best.settle(after)
-    summary = {
-        "steps": progress.step,
-        "before": progress.validations[0] if progress.validations else {},
-        "after": after,
-        **({"best": best} if best else {}),
-        "answers": [
-            {"prompt": prompt, "before": before, "after": now}
-            for prompt, before, now in zip(prompts, progress.answers_before or [], answers, strict=False)
-        ],
-        "peak_memory_bytes": device.gather(device.peak_memory()),
-    }
-    device.on_main(lambda: mark_finished(checkpoints.run, summary))
+    summary = {"steps": progress.step, "before": progress.validations[0] if after else {}, "after": after}
+    if best := validator.best.settle(after):
+        summary["best"] = best
+    device.on_main(lambda: mark_finished(checkpoints.run, summary | {"answers": []}))
+
+    # The run is safe, so what follows can cost no work.
+    summary["answers"] = compare_answers(validator, log) if answers is None else answers
+    summary["peak_memory_bytes"] = device.gather(device.peak_memory())
+    device.on_main(lambda: checkpoints.run.write("summary", summary))
     return summary
 
 
-def last_answers(validator: Validator, log: Log) -> tuple[list[str], list[str]]:
+def compare_answers(validator: Validator, log: Log) -> list[dict[str, str]]:
     try:
-        return validator.sample_answers()
+        prompts, answers = validator.sample_answers()
     except Exception as error:
         if isinstance(error, NotFinite) or log.run.device.world_size > 1:  # the other ranks would wait for this one
             raise
         log.note(f"The sample answers are left out: {error!r}")
-        return [], []
+        return []
+    triples = zip(prompts, log.progress.answers_before or [], answers, strict=False)
+    return [{"prompt": prompt, "before": before, "after": now} for prompt, before, now in triples]
 
 
 def mark_finished(run: RunFolder, summary: dict[str, Any]) -> None:
@@ -101,19 +101,28 @@ def save_model(checkpoints: Checkpoints, log: Log, merges: bool) -> None:
     """The adapter comes first: it holds all that was learnt, and does not need the base's files."""
     run, template = checkpoints.run, checkpoints.template
 
-    def write(weights: Weights) -> None:
-        if weights.adapter:
-            with atomic_folder(run["adapter"]) as draft:
-                write_description(draft, weights, template)
+    def write_whole(weights: Weights) -> None:
+        with atomic_folder(run["model"]) as draft:
+            write_model(draft, weights, template)
+        if weights.file_layout:
+            write_state_dict(run["state_dict"], saved_in(run["model"], weights), weights.file_layout)
+
+    def write_adapted(weights: Weights) -> None:
+        with atomic_folder(run["adapter"]) as draft:
+            write_description(draft, weights, template)
         if not merges:  # an earlier launch may have merged an older adapter
             remove_folder(run["model"])
             return run["state_dict"].unlink(missing_ok=True)
-        with atomic_folder(run["model"]) as draft:
-            write_model(draft, merged(weights), template)
-        if weights.file_layout:
-            saved = saved_in(run["model"], merged(weights))
-            write_state_dict(run["state_dict"], saved, weights.file_layout)
+        try:
+            write_whole(merged(copied(weights)))
+        except (UserError, OSError, RuntimeError, MemoryError) as error:
+            raise UserError(
+                f"the adapter is safe in {run['adapter']}, but was not merged into its base: "
+                f"{'out of memory' if is_out_of_memory(error) else error}. Repeat the command to try again, or add "
+                "--merge false to finish without model/"
+            ) from error
 
+    write = write_adapted if checkpoints.start.adapter else write_whole
     write_on_main(checkpoints.current_weights(), checkpoints.device, write)
     try:
         if is_main_rank():

@@ -43,7 +43,7 @@ class Extension:
     def resume(self, checkpoints: Checkpoints, recipe: Recipe) -> tuple[Progress, Recipe]:
         if self.summary and self.model_folder:
             answers = [example["before"] for example in self.summary["answers"]]
-            checkpoints.progress = Progress(step=self.model_step, answers_before=answers)  # AdamW's count is at 0
+            checkpoints.progress = Progress(self.model_step, applied=0, answers_before=answers)
         else:
             checkpoints.resume()
         progress = checkpoints.progress

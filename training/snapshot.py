@@ -48,9 +48,9 @@ class Snapshot:
         tensor = torch.empty_like(self.weights[name])
         part = local(tensor)
         if self.file:
-            stored = torch.empty(part.numel(), dtype=part.dtype)
+            stored = part.view(-1) if part.is_cpu else torch.empty(part.numel(), dtype=part.dtype)
             self.file.seek(self.offsets[name])
-            self.file.readinto(stored.numpy().data)  # type: ignore[attr-defined]
+            self.file.readinto(stored.detach().numpy().data)  # type: ignore[attr-defined]
         else:
             stored = self.copies[name]
         part.copy_(stored.view(part.shape))
