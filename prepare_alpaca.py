@@ -16,17 +16,13 @@ from typing import Any
 import numpy as np
 
 from config import Options
-from corpus.all_cores import on_all_cores
-from corpus.chunks import Chunk, in_chunks, label_chunk
-from corpus.examples import to_example
 from corpus.folder import Prepared, describe, read_folder, read_meta
-from corpus.labels import Labeller
 from corpus.report import first_example, histogram, summary, why_no_validation
 from corpus.sources import DATA_FOLDER, Source, find_source, is_prepared, lock_on
-from corpus.write import Spool, check_usable, hold_out, read_splits, template_for, write_files
+from corpus.write import label_splits, read_splits, template_for, write_folder
 from pretrained.template import Template
 from pretrained.tokenizer import load_tokenizer, tokenizer_of
-from util import UserError, atomic_folder, command_line, printable, short_errors
+from util import UserError, command_line, printable, short_errors
 
 
 def prepare(source: Source, template: Template, options: Options, folder: Path) -> None:
@@ -36,25 +32,14 @@ def prepare(source: Source, template: Template, options: Options, folder: Path) 
     # 1. Read the rows, as they are needed: {"instruction": ..., "input": ..., "output": ...}
     splits = read_splits(source, template, options, context_length)
 
-    def label_rows(rows: list) -> Chunk:
-        # 2. A row of any shape becomes a conversation: the user's message, and the assistant's answer.
-        examples = [to_example(place, row, options.columns) for place, row in rows]
-        # 3. The template writes the prompt, and the tokenizer encodes it and the answer apart:
-        #      input_ids = prompt               + answer + stop token
-        #      labels    = [-100] * len(prompt) + answer + stop token
-        return label_chunk(examples, Labeller(template, options, context_length))
+    # 2. A row of any shape becomes a conversation: the user's message, and the assistant's answer. The template
+    #    writes the prompt, and the tokenizer encodes it and the answer apart (corpus/labels.py):
+    #      input_ids = prompt               + answer + stop token
+    #      labels    = [-100] * len(prompt) + answer + stop token
+    chunks = label_splits(splits, template, options, context_length)
 
-    with atomic_folder(folder) as draft, Spool(draft) as spool:  # the folder appears whole or not at all
-        for split, rows in splits.items():
-            for chunk in on_all_cores(label_rows, in_chunks(rows)):
-                spool.add(split, chunk)
-        check_usable(spool, source, options, context_length)
-
-        # 4. Hold out the validation split, by a hash of each question.
-        in_val = hold_out(spool, source, options.val_size)
-
-        # 5. Write train.arrow, val.arrow and meta.json.
-        write_files(spool, in_val, meta, options.val_size)
+    # 3. Hold out the validation split, by a hash of each question, and write train.arrow, val.arrow and meta.json.
+    write_folder(folder, chunks, source, meta, options)
 
 
 def joined_source(options: Options) -> Source:
@@ -69,8 +54,8 @@ def joined_source(options: Options) -> Source:
         train=[path for source in sources for path in source.train],
         val=val_files or [path for source in sources for path in source.val],
         archives=[path for source in sources + validation for path in source.archives],
-        is_named=name == "alpaca"
-        or all(source.is_named for source in sources),  # finetune_data/alpaca becomes that set
+        # Whatever is prepared as finetune_data/alpaca becomes the named set.
+        is_named=name == "alpaca" or all(source.is_named for source in sources),
     )
 
 

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from corpus.examples import Example
 from corpus.labels import Keys, Labelled, Labeller
 from corpus.tables import Rows
 
@@ -73,7 +72,3 @@ def make_chunk(examples: list[Labelled], rows: int, labeller: Labeller) -> Chunk
     batch = pa.RecordBatch.from_arrays(columns, schema=SCHEMA)
     digests = digests_of(map(bytes.__add__, ids, labels))
     return Chunk(batch, digests, keys, hashes_of(labeller.too_long), rows, labeller.counts)
-
-
-def label_chunk(examples: list[Example], labeller: Labeller) -> Chunk:
-    return make_chunk([item for example in examples for item in labeller.label(example)], len(examples), labeller)

@@ -11,7 +11,7 @@ from pretrained.template import Message, Template
 from util import NO_LABEL, UserError
 
 END_OF_TEXT = "<|endoftext|>"  # files end with it whichever model they were written for
-# Rows by reason, rows by reason, rows by field, rows by column, and rows by a phrase that completes "3 rows ...".
+# What meta.json counts rows by: two kinds of reason, two kinds of field, and phrases that complete "3 rows ...".
 COUNTED = ("left_out", "shortened", "unused", "answer_columns", "notes")
 RUN_TOGETHER = "are instructions or chats, whose turns the template plain joins with nothing between"
 MESSAGE_FIELDS = {"role", "content", "instruction", "input", "weight", "tool_calls", "reasoning_content"}

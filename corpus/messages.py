@@ -3,12 +3,15 @@
 import re
 from typing import Any
 
+from corpus.parts import split_parts
 from corpus.shapes import EXCHANGE_PARTS, FIELD_OF, ROLE_OF, clean_name
 from corpus.values import as_nested, as_switch, as_text, is_blank
 from pretrained.template import Message, user_message
 from util import UserError
 
 TEXT_PARTS = (None, "text", "input_text", "output_text")
+BESIDE_THE_TEXT = {"type", "role", "annotations", "citations", "cache_control", "signature", "thoughtSignature"}
+TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
 PARTS_AS_TEXT = re.compile(r"""({["']parts["']: ?)?\[{["']text["']: ?["'].*["']}\]}?$""", re.DOTALL)
 MESSAGES_AS_TEXT = re.compile(r"""\[?\s*{\s*["'](role|content|from|value)["']\s*:.*}\s*\]?\s*$""", re.DOTALL)
 
@@ -33,7 +36,7 @@ def as_content(value: Any, name: str = "content") -> str:
     if isinstance(value, list):
         return "".join(as_content(part, name) for part in value)
     if isinstance(value, dict) and value.get("type") in TEXT_PARTS:
-        fields = [key for key, part in value.items() if part is not None and key not in ("type", "role", "annotations")]
+        fields = [key for key, part in value.items() if part is not None and key not in BESIDE_THE_TEXT]
         if len(fields) == 1 and FIELD_OF.get(fields[0]) == "content":
             return as_content(value[fields[0]], name)
     return as_text(value, name)
@@ -121,5 +124,13 @@ def as_messages(value: Any, name: str, masked: list[str]) -> list[Message]:
             clean_name(key): field for key, field in as_nested(turn, "a message", dict).items() if field is not None
         }
         has_role = any(FIELD_OF.get(key) == "role" for key in turn)
-        messages += [as_message(turn, masked)] if has_role else as_exchange(turn)
+        messages += [as_message(each, masked) for each in split_parts(turn)] if has_role else as_exchange(turn)
     return messages
+
+
+def from_transcript(value: Any) -> Any:
+    """Anthropic's preference sets hold a whole chat as one text. Any other value is returned as it is."""
+    if not (isinstance(value, str) and value.startswith("\n\nHuman:")):
+        return value
+    _, *pieces = TRANSCRIPT_TURN.split(value)
+    return [{"role": role, "content": text} for role, text in zip(pieces[::2], pieces[1::2], strict=True)]

@@ -8,17 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from config import DataOptions
-from corpus.folder import Prepared, changed_file, read_folder, settings_of, source_files
-from corpus.folder import read_meta as read_meta
+from corpus.folder import Prepared, changed_file, describe, read_folder, read_meta, settings_of, source_files
 from corpus.report import first_example, summary, why_no_validation
 from corpus.sources import DATA_FOLDER, Source, find_source, is_prepared, lock_on, named_set
 from corpus.split import PreparedSplit, digest, join
-from corpus.write import DEFAULT_VAL_SIZE, template_for, write_folder
+from corpus.write import DEFAULT_VAL_SIZE, label_splits, read_splits, template_for, write_folder
 from pretrained.template import Template, own_template, template_of_options
 from pretrained.tokenizer import Tokenizer
 from util import UserError, say
 
-CACHE_VERSION = 2  # raise it when the same file and options would give other tokens, or another split
+CACHE_VERSION = 3  # raise it when the same file and options would give other tokens, or another split
 
 
 def this_launch() -> str:
@@ -33,14 +32,16 @@ def this_launch() -> str:
 def open_cached(source: Source, options: DataOptions, tokenizer: Tokenizer, context_length: int) -> Prepared:
     files = [[str(path.absolute()) for path in split] for split in source.splits().values()]
     templates = options.template, own_template(tokenizer), template_of_options(tokenizer, options).source
-    settings = settings_of(options), options.val_size, options.dataset_config, context_length, source.is_named
-    key = digest(CACHE_VERSION, files, tokenizer.fingerprint, templates, settings)
+    asked = settings_of(options), options.val_size, options.dataset_config, context_length, source.is_named
+    key = digest(CACHE_VERSION, files, tokenizer.fingerprint, templates, asked)
     folder = DATA_FOLDER / "cache" / f"{source.name}-{key}"
     # A user's own code can read any file, so what it made is good for one launch only.
     finished = folder / ("finished" if source.train else digest(this_launch()))
     with lock_on(folder):
         if not finished.exists() or changed_file(read_meta(folder)):
-            write_folder(folder, source, template_for(source, options, tokenizer), options, context_length)
+            settings = template_for(source, options, tokenizer), options, context_length
+            chunks = label_splits(read_splits(source, *settings), *settings)
+            write_folder(folder, chunks, source, describe(source, *settings), options)
             finished.touch()
         return read_folder(folder, source.name)
 
@@ -74,7 +75,7 @@ def prepared_alpaca(options: DataOptions, tokenizer: Tokenizer, context_length: 
         return None
     data = read_folder(DATA_FOLDER / "alpaca", "alpaca")
     meta = data.meta
-    if meta["template_option"] is None and options.template is None:  # then it is the model's to say
+    if meta["template_option"] is None and options.template is None:  # neither names one, so the model's applies
         options = replace(options, template=template_for(Source("alpaca", []), options, tokenizer).name)
     suits = (
         not data.difference(options, tokenizer)

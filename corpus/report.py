@@ -5,9 +5,19 @@ from itertools import groupby
 import numpy as np
 
 from corpus.folder import Prepared
+from corpus.shapes import by_name, clean_name
 from corpus.split import PreparedSplit
 from pretrained.template import Template
 from util import NO_LABEL
+
+# Fields that are used only if --columns asks for them.
+ASKED_FOR = by_name(
+    {
+        "to cite {0}, pass --columns source={0}": "source sources",
+        "to train {0} before the answer, pass --columns reasoning={0}": "reasoning thinking rationale cot complex_cot",
+        "to leave out the rows whose {0} is false or 0, pass --columns kto_tag={0}": "label",
+    }
+)
 
 
 def listed(counts: dict[str, int]) -> str:
@@ -22,7 +32,7 @@ def summary(data: Prepared) -> str:
             lines[0] += f"; {title} {sum(counts.values()):,} ({listed(counts)})"
     if unused := meta.get("unused"):
         lines.append(f"not using these fields, by the rows that fill them: {listed(unused)}")
-        lines += [f"to cite {name}, pass --columns source={name}" for name in ("source", "sources") if name in unused]
+        lines += [ASKED_FOR[clean_name(name)].format(name) for name in unused if clean_name(name) in ASKED_FOR]
     lines += [f"{count:,} rows take their answer from {name}" for name, count in meta.get("answer_columns", {}).items()]
     lines += [f"{count:,} rows {note}" for note, count in meta.get("notes", {}).items()]
     return "\n  ".join(lines)

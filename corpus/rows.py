@@ -13,7 +13,7 @@ from zipfile import BadZipFile
 
 import pyarrow as pa
 
-from corpus.tables import Rows, csv_rows, find_header, header_rank, xlsx_rows
+from corpus.tables import Rows, csv_rows, find_header, has_bare_quotes, header_rank, xlsx_rows
 from corpus.values import JSON, MAX_ROW_CHARACTERS
 from pretrained.text_files import decoded
 from util import UserError
@@ -26,6 +26,9 @@ NOT_DATA = {
     b"<!doctype html": "is a web page, and not the data; download the raw file",
     b"\xd0\xcf\x11\xe0": "is an old or a password-protected Excel file; save it as xlsx or CSV",
 }
+# A row that is a bare list of messages, which must not be taken for an array of rows.
+ROLE, CONTENT = r'"(?:role|from)"\s*:\s*"(?:system|user|human)"', r'"(?:content|value)"\s*:'
+LIST_OF_MESSAGES = re.compile(rf'\[\s*{{\s*(?:{ROLE},\s*{CONTENT}|{CONTENT}\s*"(?:\\.|[^"\\])*",\s*{ROLE})')
 FENCE = re.compile(r'(?:[^"\n]*\n){0,4}```(?:jsonl?|csv|tsv)?\s*\n', re.IGNORECASE)
 
 
@@ -58,7 +61,7 @@ def json_values(text: str, path: Path, line: int = 1) -> Rows:
     next_value = re.compile(r"[^\s,\ufeff]")
     start, end, in_array = 0, 0, False
     while found := next_value.search(text, end):
-        if found[0] == ("]" if in_array else "["):
+        if found[0] == ("]" if in_array else "[") and not LIST_OF_MESSAGES.match(text, found.start()):
             end, in_array = found.end(), not in_array
             continue
         line, start = line + text.count("\n", start, found.start()), found.start()
@@ -127,7 +130,9 @@ def text_rows(path: Path, names: Collection[str]) -> Rows:
             for number, lines in enumerate(iter(lambda: file.readlines(DOCUMENT_CHARACTERS), []), 1):
                 yield f"part {number}", {"text": "".join(lines)}
         elif opening:
-            yield from csv_rows(lines_of(file, path), path, names)
+            with io.TextIOWrapper(open_bytes(path), file.encoding) as again:
+                is_unquoted = "\t" in opening and has_bare_quotes(lines_of(again, path))
+            yield from csv_rows(lines_of(file, path), path, names, is_unquoted)
 
 
 def read_rows(path: Path, names: Collection[str]) -> Rows:

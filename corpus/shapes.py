@@ -7,20 +7,27 @@ from util import UserError
 # Each part's names, in ranks. A column of a later rank is used only if the row has none of an earlier one.
 NAMES = {
     "prompt": ("instruction question prompt", "query problem instructions questions prompts queries"),
-    "input": ("input context",),
-    "lone_prompt": ("user human user_message inputs", "text sentence review article document dialogue"),
+    "input": ("input context", "passage"),
+    "choices": ("choices", "options"),
+    "lone_prompt": (
+        "user human user_message user_input user_prompt inputs input_text text_input src",
+        "text sentence utterance review article document dialogue",
+    ),
     "answer": (
         "output response answer answers target completion",
-        "chosen",
+        "chosen preferred_output",
         "outputs responses targets completions reply assistant gpt final_answer expected_answer summary",
+        "output_text expected_output assistant_response correct_answer answerkey ideal highlights tgt",
         "label_text",
         "label labels category intent sentiment class",
     ),
-    "solution": ("solution solutions generated_solution",),  # trained, while the answer beside it is for scoring
+    "solution": (
+        "solution solutions generated_solution canonical_solution",
+    ),  # trained, while the answer beside it is for scoring
     "reasoning": ("reasoning_content",),
     "chat": ("messages conversations conversation", "contents chat dialog"),
     "history": ("history chat_history",),
-    "system": ("system system_prompt", "systeminstruction system_instruction system_message"),
+    "system": ("system system_prompt", "systeminstruction system_instruction system_message systemprompt"),
     "tools": ("tools functions", "toolconfig"),
     "mask": ("mask",),  # NeMo's: the speakers who are not trained
     "wanted": ("kto_tag", "label"),  # false on an example of what not to say
@@ -47,9 +54,15 @@ MESSAGE_NAMES = {
 ROLE_NAMES = {
     "system": "system developer",
     "user": "user human prompter",
-    "assistant": "assistant gpt bot model ai chatgpt",
+    "assistant": "assistant gpt bot chatbot model ai chatgpt bard bing",
     "tool": "tool observation function function_response tool_response ipython",
     "tool_call": "function_call tool_call",  # an assistant's turn that holds its calls as JSON
+}
+# And for the parts of a message's content that are not text.
+PART_KINDS = {
+    "call": "tool_use toolUse functionCall function_call",
+    "result": "tool_result toolResult functionResponse function_response",
+    "reasoning": "thinking reasoningContent",
 }
 
 
@@ -57,8 +70,8 @@ def by_name(table: dict[str, str]) -> dict[str, str]:
     return {name: meaning for meaning, names in table.items() for name in names.split()}
 
 
-FIELD_OF, ROLE_OF = by_name(MESSAGE_NAMES), by_name(ROLE_NAMES)
-# And for a turn that holds both sides of an exchange.
+FIELD_OF, ROLE_OF, KIND_OF_PART = by_name(MESSAGE_NAMES), by_name(ROLE_NAMES), by_name(PART_KINDS)
+# The fields of a turn that holds both sides of an exchange.
 EXCHANGE_PARTS = by_name(
     {
         "prompt": f"{ROLE_NAMES['user']} {' '.join(NAMES['prompt'])}",
@@ -66,8 +79,8 @@ EXCHANGE_PARTS = by_name(
     }
 )
 RANKS = {part: [names.split() for names in ranks] for part, ranks in NAMES.items()}
-USUAL_ANSWERS = RANKS["answer"][0] + ["chosen"]
-PLAIN_ANSWERS = set(USUAL_ANSWERS) - {"chosen", "completion"}
+USUAL_ANSWERS = RANKS["answer"][0] + RANKS["answer"][1]
+PLAIN_ANSWERS = set(RANKS["answer"][0]) - {"completion", "answers"}  # those that need no second look
 # What may stand before = in --columns: a part, or any of its names.
 PART_OF = by_name({part: " ".join(ranks) for part, ranks in reversed(NAMES.items())})
 PART_OF |= {"text": "text", "reasoning": "reasoning", "source": "source", "sources": "source"}
@@ -76,7 +89,7 @@ Shape = dict[str, tuple[str, ...]]  # for each part, the keys of the row that ho
 
 
 def clean_name(cell: object) -> str:
-    return "" if cell is None else str(cell).replace("\ufeff", "").strip().lower()
+    return "" if cell is None else str(cell).replace("\ufeff", "").strip().lower().replace(" ", "_")
 
 
 @lru_cache
@@ -94,18 +107,18 @@ def renamings(columns: tuple[str, ...]) -> dict[str, str]:
 def known_names(columns: tuple[str, ...]) -> set[str]:
     """The column names that mean something, by which a table's header is found."""
     given = renamings(columns).values()
-    return {*PART_OF, *given, *(name.strip() for joined in given for name in joined.split("+"))} - {""}
+    return {*PART_OF, *given, *(name.strip("_") for joined in given for name in joined.split("+"))} - {""}
 
 
 def listing(keys: tuple[str, ...]) -> str:
-    return f"the columns are {', '.join(repr(clean_name(key)[:40]) for key in keys[:20])}"
+    return f"the columns are {', '.join(repr(key.lower()[:40]) for key in keys[:20])}"
 
 
 def asked_parts(keys: tuple[str, ...], columns: tuple[str, ...]) -> Shape:
     """The parts that --columns names. One that is switched off has no keys."""
     key_of, asked = {clean_name(key): key for key in keys}, {}
     for ours, theirs in renamings(columns).items():
-        names = [theirs] if theirs in key_of else [name.strip() for name in theirs.split("+")]
+        names = [theirs] if theirs in key_of else [name.strip("_") for name in theirs.split("+")]
         if absent := [name for name in names if theirs and name not in key_of]:
             raise UserError(f"--columns names {absent[0]!r}, but {listing(keys)}")
         if theirs or PART_OF[ours] != "answer":  # `label=` sets one column aside, and the answer is still needed
@@ -121,7 +134,7 @@ def find_shape(keys: tuple[str, ...], columns: tuple[str, ...], need_answers: bo
     shape = {part: own for part, own in asked.items() if own}
 
     def take(part: str, last_rank: int | None = None) -> None:
-        """Gives the part its column, if it has one."""
+        """Gives the part its column, if the row has one among the names of the first `last_rank` ranks."""
         for names in RANKS[part][:last_rank] if part not in asked and part not in shape else ():
             found = [key for key in free if clean_name(key) in names]
             if len(found) > 1:
@@ -146,21 +159,22 @@ def find_shape(keys: tuple[str, ...], columns: tuple[str, ...], need_answers: bo
         take("chat", last_rank=1)
     if "chat" not in shape:
         take("prompt")
-        take("input")
+        take("input", last_rank=None if "prompt" in shape else 1)
     if not shape.keys() & {"chat", "prompt", "input", "lone_prompt"}:
         take("chat")
     if "chat" in shape:
         take("mask")
         take("wanted")
         if "chat" not in asked:
-            take("answer", last_rank=2)
+            take("answer", last_rank=2)  # as in a preference row
         return shape
 
     if not shape.keys() & {"prompt", "input"}:
         take("lone_prompt")
     if "lone_prompt" in shape:
         shape["prompt"] = shape.pop("lone_prompt")
-    take("answer", last_rank=3)
+    take("choices")
+    take("answer", last_rank=4)  # a class comes later, and only if there is no solution either
     if "answer" not in asked and ("answer" not in shape or "answer" in name_of(shape, "answer")):
         take("solution")
     if need_answers and "solution" not in shape:

@@ -1,6 +1,7 @@
 """Reads CSV, TSV and xlsx as rows. The header and the separator are found by the column names that mean something."""
 
 import csv
+import re
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -11,12 +12,13 @@ from corpus.values import MAX_ROW_CHARACTERS, Formatted
 from util import UserError, say_once
 
 HEADER_WITHIN = 30  # rows
+LINES_BY_CHANCE = 10  # more lines of one value than this do not look like rows by chance
 
 Rows = Iterator[tuple[str, Any]]  # each row with its place, such as "line 7"
 
 
 def header_rank(cells: Iterable, names: Collection[str]) -> tuple[int, int]:
-    """How many known names a row has, and failing that how many cells. A title above the header has fewer."""
+    """The header is the row with the most known names. If no row has any, it is the one with the most cells."""
     found = {clean_name(cell) for cell in cells} - {""}
     known = sum(name in names and not name.isdigit() for name in found)
     return known, 0 if known else len(found)
@@ -60,20 +62,37 @@ def look_like_rows(cells: list[str], separator: str, width: int) -> bool:
 
 
 def csv_records(reader: Any, path: Path, width: int) -> Iterator[tuple[str, list]]:
+    """A value that looks like rows is in doubt, unless others show that the file does quote values of several lines."""
     line, fix = 1, 'close a quoted value, and write its own " as ""'
+    doubt, has_long_values = "", False
     try:
         for cells in reader:
             if reader.line_num > line and look_like_rows(cells, reader.dialect.delimiter, width):
-                doubt = f"{path}, line {line}: a quote opens here and closes on line {reader.line_num}"
-                if reader.line_num - line > 1:
-                    raise UserError(
-                        f"{doubt}, around rows; {fix}. If they are one value, save it as xlsx or JSON Lines"
-                    )
-                say_once(f"{doubt}, so the two lines are read as one row")  # two lines are often so by chance
+                doubt = f"{path}, line {line}: a quote opens here and closes on line {reader.line_num}, around rows"
+                if reader.line_num - line >= LINES_BY_CHANCE:
+                    has_long_values = False
+                    break
+            elif reader.line_num > line:
+                has_long_values = True
             yield f"line {line}", cells
             line = reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{path}, line {line}: {error}; {fix}") from error
+    if doubt and not has_long_values:
+        raise UserError(f"{doubt}; {fix}. If they are one value, save the file as xlsx or JSON Lines")
+
+
+def has_bare_quotes(lines: Iterable[str]) -> bool:
+    """Whether quotes are only text in a TSV, as Google Sheets and many scripts write it.
+
+    They are if each line is one whole row, and some value goes on after its closing quote: "Hi" means hello."""
+    tabs, is_bare = set(), False
+    for line in filter(str.strip, lines):
+        tabs.add(line.count("\t"))
+        if len(tabs) > 1 or 0 in tabs or '""' in line:
+            return False
+        is_bare = is_bare or ('"' in line and any(re.match(r'"[^"]+"[^\n]', cell) for cell in line.split("\t")))
+    return is_bare
 
 
 def find_header(lines: list[str], names: Collection[str]) -> tuple[str, list[str], str]:
@@ -87,11 +106,14 @@ def find_header(lines: list[str], names: Collection[str]) -> tuple[str, list[str
     return max(splits, key=lambda split: header_rank(split[1], names))
 
 
-def csv_rows(lines: Iterator[str], path: Path, names: Collection[str]) -> Rows:
+def csv_rows(lines: Iterator[str], path: Path, names: Collection[str], is_unquoted: bool) -> Rows:
     top = list(islice(lines, HEADER_WITHIN))
     separator, cells, header = find_header(top, names)
     is_spaced = f"{separator} " in header and separator != "\t"
-    reader = csv.reader(chain(top, lines), delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    quote = None if is_unquoted and separator == "\t" else '"'
+    reader = csv.reader(
+        chain(top, lines), delimiter=separator, quotechar=quote, skipinitialspace=is_spaced, strict=True
+    )
     return table_rows(csv_records(reader, path, len(cells)), path, names)
 
 
@@ -99,7 +121,9 @@ def cell_value(cell: Any) -> Any:
     value, style = cell.value, (cell.number_format or "").lower().replace("\\", "")
     if isinstance(value, bool):
         return str(value).upper()
-    if value is None or isinstance(value, str) or style in ("general", "@") or (style == "0" and value % 1 == 0):
+    if isinstance(value, str):
+        return re.sub("_x000D_\n?", "\n", value)  # how Excel stores a carriage return
+    if value is None or style in ("general", "@") or (style == "0" and value % 1 == 0):
         return value
     return f"{value:%Y-%m-%d}" if style == "yyyy-mm-dd" else Formatted(value)
 

@@ -33,6 +33,10 @@ class Written(float):
 
 
 JSON = json.JSONDecoder(parse_float=Written)
+QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
+ARRAY_CALL = re.compile(rf"({QUOTED})|array\(|,\s*dtype=\w+\)")
+BEFORE_NEXT_ITEM = re.compile(rf"""({QUOTED}|[}}\]])(\s+(?=['"{{\[]))?""")
+ANSWERS_AS_TEXT = re.compile(r"""\[['"].*['"]\]$|{.*['"]answer_start['"]:.*}$""", re.DOTALL)
 
 
 def is_blank(value: Any) -> bool:
@@ -67,6 +71,9 @@ def as_texts(value: Any, name: str) -> list[str]:
 
 def as_answers(value: Any, name: str) -> list[str]:
     """Every right answer. An object, or a list of objects or lists, is one answer: its JSON."""
+    if isinstance(value, str) and name.lower() == "answers" and ANSWERS_AS_TEXT.match(value):  # in a table's cell
+        with suppress(UserError):
+            value = as_nested(value, name, dict | list)
     if not isinstance(value, dict | list):
         return as_texts(value, name)
     parts = value if isinstance(value, list) else [value]
@@ -84,14 +91,20 @@ def as_switch(value: Any) -> bool | None:
     return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}.get(str(value).lower())
 
 
+def as_python(text: str) -> str:
+    """A list as NumPy prints it, with no commas or inside array(), as Python would. Quoted text stays as it is."""
+    text = ARRAY_CALL.sub(lambda found: found[1] or "", text)
+    return BEFORE_NEXT_ITEM.sub(lambda found: found[1] + ("," if found[2] else ""), text)
+
+
 def as_nested(value: Any, name: str, kind: Any) -> Any:
-    """A list or an object. A table's cell holds one as JSON, or as Python prints it if pandas wrote the table."""
+    """A list or an object. A table's cell holds one as JSON, or printed, if pandas or `datasets` wrote the table."""
     if isinstance(value, str):
         try:
             value = JSON.decode(value)
         except (ValueError, RecursionError) as error:
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                value = json.loads(json.dumps(ast.literal_eval(value)))
+                value = json.loads(json.dumps(ast.literal_eval(as_python(value))))
             if isinstance(value, str):
                 raise UserError(f"{name} is not valid JSON ({error})") from error
     if not isinstance(value, kind):

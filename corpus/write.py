@@ -17,11 +17,9 @@ from tqdm import tqdm
 
 from config import DataOptions
 from corpus.all_cores import on_all_cores
-from corpus.chunks import SCHEMA, Chunk, from_buffers, in_chunks, label_chunk
-from corpus.chunks import make_chunk as make_chunk
+from corpus.chunks import SCHEMA, Chunk, from_buffers, in_chunks, make_chunk
 from corpus.custom import custom_rows
 from corpus.examples import rows_in, to_example
-from corpus.folder import describe
 from corpus.labels import RUN_TOGETHER, Labeller
 from corpus.sources import Source
 from corpus.tables import Rows
@@ -31,6 +29,8 @@ from pretrained.tokenizer import Tokenizer
 from util import NO_LABEL, UserError, atomic_folder
 
 DEFAULT_VAL_SIZE = 1000
+
+Chunks = Iterator[tuple[str, Chunk]]  # each with its split: train or val
 
 
 def template_for(source: Source, options: DataOptions, tokenizer: Tokenizer) -> Template:
@@ -52,6 +52,19 @@ def read_splits(source: Source, template: Template, options: DataOptions, contex
         keys = {"train": "train_split", "val": "test_split"}
         splits = {name: custom_rows(key, template, options, context_length) for name, key in keys.items()}
     return {"train": splits["train"]} if options.val_size == 0 else splits
+
+
+def label_splits(splits: dict[str, Rows], template: Template, options: DataOptions, context_length: int) -> Chunks:
+    """Each row becomes a conversation, and each conversation tokens and labels, a chunk of rows at a time."""
+
+    def label_rows(rows: list) -> Chunk:
+        labeller = Labeller(template, options, context_length)
+        examples = [to_example(place, row, options.columns) for place, row in rows]
+        return make_chunk([item for example in examples for item in labeller.label(example)], len(rows), labeller)
+
+    for split, rows in splits.items():
+        for chunk in on_all_cores(label_rows, in_chunks(rows)):
+            yield split, chunk
 
 
 class Spool:
@@ -111,7 +124,7 @@ def check_usable(spool: Spool, source: Source, options: DataOptions, context_len
 
 
 def choose_groups(groups: np.ndarray, order: np.ndarray, room: int) -> np.ndarray:
-    """Which examples are in the first whole groups that fit in `room`. A group's place is its least `order`."""
+    """Takes whole groups, by the least `order` in each, until `room` examples are chosen. True for each of those."""
     _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     places = np.full(len(sizes), np.iinfo(np.uint64).max, np.uint64)
     np.minimum.at(places, group_of, order)
@@ -161,17 +174,10 @@ def write_files(spool: Spool, in_val: np.ndarray, meta: dict[str, Any], val_size
             done += len(batch)
 
 
-def write_folder(folder: Path, source: Source, template: Template, options: DataOptions, context_length: int) -> None:
-    """All the steps, for a file that is prepared on the way. The caller holds the folder's lock."""
-
-    def label_rows(rows: list) -> Chunk:
-        examples = [to_example(place, row, options.columns) for place, row in rows]
-        return label_chunk(examples, Labeller(template, options, context_length))
-
-    meta = describe(source, template, options, context_length)
+def write_folder(folder: Path, chunks: Chunks, source: Source, meta: dict[str, Any], options: DataOptions) -> None:
+    """Holds out the validation split, and writes the folder whole or not at all. The caller holds its lock."""
     with atomic_folder(folder) as draft, Spool(draft) as spool:
-        for split, rows in read_splits(source, template, options, context_length).items():
-            for chunk in on_all_cores(label_rows, in_chunks(rows)):
-                spool.add(split, chunk)
-        check_usable(spool, source, options, context_length)
+        for split, chunk in chunks:
+            spool.add(split, chunk)
+        check_usable(spool, source, options, meta["context_length"])
         write_files(spool, hold_out(spool, source, options.val_size), meta, options.val_size)

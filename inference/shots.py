@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from config import DataOptions
+from corpus.chunks import make_chunk
 from corpus.examples import Example, rows_in, to_example
+from corpus.folder import read_meta
 from corpus.labels import Labelled, Labeller, last_user_text
-from corpus.open import read_meta
 from corpus.sources import find_source, is_prepared
 from corpus.split import PreparedSplit
-from corpus.write import make_chunk
 from util import UserError, say
 
 

@@ -19,7 +19,7 @@ TRIAL = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "content
 
 
 def user_message(prompt: str, input: str = "") -> Message:
-    """Chat templates read `content`, which holds both fields. Alpaca's reads them apart."""
+    """`content` holds both fields, for chat templates. Alpaca's template reads `instruction` and `input`."""
     if not (prompt.strip() and input.strip()):
         return {"role": "user", "content": input if input.strip() else prompt}
     return {"role": "user", "content": f"{prompt}\n\n{input}", "instruction": prompt, "input": input}

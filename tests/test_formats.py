@@ -95,6 +95,7 @@ FILES = {
     "plain.parquet": parquet(),
     "nulls.parquet": parquet([row | {"input": row["input"] or None, "text": "derived"} for row in ROWS]),
     "typed.xlsx": workbook([HEADER, *(list(row.values()) for row in TYPED)]),
+    "crlf.xlsx": workbook([HEADER, *([cell.replace("\n", "_x000D_\n") for cell in cells] for cells in CELLS)]),
     "title.xlsx": workbook([["Notes"]], [*TITLE, SHOUTED, [], *CELLS]),
 }
 for name, text in TEXTS.items():
@@ -133,6 +134,8 @@ def test_utf8_is_never_taken_for_another_encoding(answer):
     [
         ("cp1250", "Dziękuję, bardzo dobrze. Mieszkam w Łodzi i często jeżdżę pociągiem."),
         ("cp1250", "Bydlím v Brně a každý týden jezdím za přáteli do Třebíče."),
+        ("cp1250", "Dvořák wrote it."),
+        ("cp1250", "He lives in Łódź."),
         ("cp1251", "Спасибо, хорошо. Я живу в Казани."),
         ("cp1252", "Très bien, merci. J’habite à Genève près de la forêt."),
         ("cp1252", "Tromsø, naïve, ½ cup"),
@@ -148,13 +151,15 @@ def test_utf8_is_never_taken_for_another_encoding(answer):
         ("cp949", "잘 지내요, 고맙습니다. 저는 부산에 살고 있어요."),
     ],
 )
-def test_excels_code_pages_are_read_and_named(encoding, answer, capsys):
+@pytest.mark.parametrize("english_rows", [0, 40])
+def test_excels_code_pages_are_read_and_named(encoding, answer, english_rows, capsys):
     say_once.cache_clear()
-    assert read("a.csv", table([["question", "answer"], ["Well?", answer]]).encode(encoding))[0].answers == [answer]
+    rows = [["question", "answer"], ["Well?", answer], *[["Where is my order?", "It is on its way."]] * english_rows]
+    assert read("a.csv", table(rows).encode(encoding))[0].answers == [answer]
     assert "a.csv is not Unicode, and is read as" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("word", ["Tromsø", "naïve", "½ cup"])
+@pytest.mark.parametrize("word", ["Tromsø", "naïve", "½ cup", "voilà", "£5", "it’s", "5 cm³", "São Paulo, Málaga"])
 def test_a_short_list_with_one_accent_is_western(word):
     Path("list.txt").write_bytes(f"London\nParis\n{word}\nBerlin\n".encode("cp1252"))
     assert read_candidates("list.txt") == ["London", "Paris", word, "Berlin"]
@@ -243,6 +248,7 @@ BAD = [
     ("a.csv", "question,answer,answer\nQ,A,B\n", "two columns are named answer"),
     ("a.csv", 'question,answer\n"Q\nQ",A\nQ,yes, of course\n', "a.csv, line 4: more values than the header"),
     ("a.csv", 'question,answer\nQ,"never closed\nQ,A\n', "a.csv, line 2: unexpected end of data"),
+    ("a.csv", "question,answer\nWho?,Erdoğan spoke.\n".encode("cp1254"), "its few accents fit several code pages"),
     ("a.parquet", parquet()[:-20], "cannot read a.parquet"),
     ("a.jsonl.gz", gzip.compress(GOOD.encode() * 9)[:-9], "cannot read a.jsonl.gz"),
     ("a.xlsx", workbook([HEADER, *CELLS], [HEADER, *CELLS]), "on the sheets Sheet1, Sheet2"),

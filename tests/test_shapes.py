@@ -9,6 +9,7 @@ import random
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -184,6 +185,129 @@ def test_a_class_is_the_answer_only_of_rows_that_have_no_other(column):
         opened([*rows, {"instruction": "Name a mast.", column: "boats"}])
 
 
+ASK, REPLY = {"role": "user", "content": "Name a sail."}, {"role": "assistant", "content": "The jib."}
+BRIEF = {"role": "system", "content": "Be brief."}
+BRIEF_SAIL = "system: Be brief.\n" + SAIL
+WHICH = "user: Is 2 or 1 odd?\n\nA. 2\nB. 1\nassistant: [B]"
+
+
+@pytest.mark.parametrize(
+    ("row", "text"),
+    [
+        ({"input": [BRIEF, ASK], "output": "The jib."}, BRIEF_SAIL),
+        ({"input": json.dumps([BRIEF, ASK]), "ideal": "The jib."}, BRIEF_SAIL),
+        ({"prompt": [BRIEF, ASK], "chosen": [ASK, REPLY]}, BRIEF_SAIL),
+        ({"System Prompt": "Be brief.", "User Input": "Name a sail.", "Expected Output": "The jib."}, BRIEF_SAIL),
+        ({"prompt": "Name a sail.", "response": [REPLY]}, SAIL),
+        ({"input": {"messages": [ASK]}, "preferred_output": [REPLY], "non_preferred_output": []}, SAIL),
+        ({"chosen": "\n\nHuman: Name a sail.\n\nAssistant: The jib.", "rejected": ""}, SAIL),
+        ({"messages": [ASK, REPLY], "instruction": "Name a sail.", "response": "The jib."}, SAIL),
+        ({"messages": [ASK, REPLY], "problem": "Name a sail.", "solution": "Jibs are.", "answer": "a jib"}, SAIL),
+        ({"messages": [ASK, REPLY], "images": "[]"}, SAIL),
+        ([ASK, REPLY], SAIL),
+        ({"question": "Q", "context": ["One.", "Two."], "answer": "A"}, "user: Q\n\nOne.\n\nTwo.\nassistant: [A]"),
+        ({"question": "When does the pier shut?", "passage": "The pier shuts at dusk.", "answer": "at dusk"}, PIER),
+        ({"question": "Is 2 or 1 odd?", "choices": ["2", "1"], "answer": 1}, WHICH),
+        ({"question": "Is 2 or 1 odd?", "options": {"A": 2, "B": 1}, "answer": "B"}, WHICH),
+        ({"question": "Is 2 or 1 odd?", "choices": {"text": ["2", "1"], "label": ["A", "B"]}, "answerKey": "B"}, WHICH),
+        ({"question": "Is 2 or 1 odd?\n\nA. 2\nB. 1", "choices": ["2", "1"], "answer": "B"}, WHICH),
+        ({"question": "Is 2 or 1 odd?", "choices": ["2", "1"], "answer": "1"}, WHICH.replace("[B]", "[1]")),
+    ],
+)
+def test_the_layouts_of_well_known_sets_and_services(row, text):
+    assert texts(opened([row])) == [text] and texts(opened([row] * 2)) == [text] * 2
+
+
+TIDE, PORT = {"name": "tide", "description": "High water."}, {"port": "Eastby"}
+SCHEMA = {"type": "object"}
+CALL = {"id": "1", "type": "function", "function": {"name": "tide", "arguments": json.dumps(PORT)}}
+SERVICES = {
+    "anthropic": (
+        {"tools": [TIDE | {"input_schema": SCHEMA}]},
+        [{"type": "thinking", "thinking": "Hm.", "signature": "x"}],
+        [{"type": "tool_use", "id": "1", "name": "tide", "input": PORT}],
+        [{"type": "tool_result", "tool_use_id": "1", "content": '{"at": 14}'}],
+        [{"type": "text", "text": "The jib.", "cache_control": {"type": "ephemeral"}}],
+    ),
+    "bedrock": (
+        {"toolConfig": {"tools": [{"toolSpec": TIDE | {"inputSchema": {"json": SCHEMA}}}]}},
+        [{"reasoningContent": {"reasoningText": {"text": "Hm.", "signature": "x"}}}],
+        [{"toolUse": {"toolUseId": "1", "name": "tide", "input": PORT}}],
+        [{"toolResult": {"toolUseId": "1", "content": [{"json": {"at": 14}}]}}],
+        [{"text": "The jib."}],
+    ),
+    "gemini": (
+        {"tools": [{"functionDeclarations": [TIDE | {"parameters": SCHEMA}]}]},
+        [{"text": "Hm.", "thought": True}],
+        [{"functionCall": {"name": "tide", "args": PORT}}],
+        [{"functionResponse": {"name": "tide", "response": {"at": 14}}}],
+        [{"text": "The jib."}],
+    ),
+}
+
+
+@pytest.mark.parametrize("service", SERVICES)
+def test_a_services_tools_and_reasoning_give_the_tokens_of_openais(service):
+    tools, reasoning, call, result, answer = SERVICES[service]
+    key = "parts" if service == "gemini" else "content"
+    turns = [("assistant", reasoning + call), ("user", result), ("assistant", answer)]
+    theirs = opened([tools | {"messages": [ASK, *({"role": role, key: parts} for role, parts in turns)]}], WITH_TOOLS)
+    calling = {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [CALL]}
+    twin = {
+        "tools": [{"type": "function", "function": TIDE | {"parameters": SCHEMA}}],
+        "messages": [ASK, calling, {"role": "tool", "content": '{"at": 14}'}, REPLY],
+    }
+    assert texts(theirs) == texts(opened([twin], WITH_TOOLS))
+
+
+def test_json_that_holds_its_rows_by_column_by_id_or_under_any_key():
+    import pandas
+
+    rows = [{"question": f"Q{number}", "answer": f"A{number}"} for number in range(3)]
+    table = pandas.DataFrame(rows)
+    contents = [table.to_json(orient=orient) for orient in ("columns", "index", "split", "table")]
+    contents += map(json.dumps, [table.to_dict("list"), {"questions": rows}, {"name": "quiz", "train": rows}])
+    for content in contents:
+        Path("a.json").write_text(content)
+        assert texts(opened("a.json")) == [f"user: Q{number}\nassistant: [A{number}]" for number in range(3)], content
+
+
+def test_cells_that_numpy_printed_are_read_as_their_lists():
+    """As pandas and `datasets` write a parquet file's lists to CSV."""
+    tricky = "It's {a} 'b' array(c, dtype=d)"
+    spans = {"text": np.array([tricky, "B"], dtype=object), "answer_start": np.array([1, 5], dtype=np.int32)}
+    for cells, answers in (
+        ({"prompt": "Name a sail.", "chosen": np.array([ASK, REPLY | {"content": tricky}])}, [tricky]),
+        ({"question": "Q", "answers": spans}, [tricky, "B"]),
+        ({"question": "Q", "answers": spans["text"]}, [tricky, "B"]),
+    ):
+        with open("a.csv", "w", newline="") as file:
+            csv.writer(file).writerows([cells, cells.values()])
+        assert next(read_examples("a.csv", DataOptions())).answers == answers
+
+
+def test_a_verdict_that_is_a_number_counts_where_it_cannot_be_a_class(capsys):
+    rows = [
+        {"prompt": "Name a sail.", "completion": answer, "label": int(answer == "The jib.")}
+        for answer in ("No.", "The jib.")
+    ]
+    assert len(opened(rows).train) == 2 and "--columns kto_tag=label" in capsys.readouterr().err
+    assert texts(opened(rows, columns=("kto_tag=label",))) == [SAIL]
+
+
+def test_a_quote_around_two_rows_is_refused_unless_the_file_quotes_other_values_of_several_lines():
+    Path("a.csv").write_text(text := 'question,answer\nQuote it,"It was\nHow tall?,6 ft 2"\nLast,z\n')
+    with pytest.raises(UserError, match="line 2: a quote opens here and closes on line 3"):
+        opened("a.csv")
+    Path("a.csv").write_text(text + 'Poem?,"Roses\nare red"\n')
+    assert next(read_examples("a.csv", DataOptions())).answers == ["It was\nHow tall?,6 ft 2"]
+
+
+def test_a_tsv_that_quotes_nothing_keeps_its_quotes():
+    Path("a.tsv").write_text('question\tanswer\nSay it\t"Hi"\n"Hi" means?\tHello\n')
+    assert texts(opened("a.tsv")) == ['user: Say it\nassistant: ["Hi"]', 'user: "Hi" means?\nassistant: [Hello]']
+
+
 def chat_row(**fields):
     return [{"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"} | fields]}]
 
@@ -198,6 +322,11 @@ def chat_row(**fields):
         (chat_row(train_detail=[{"begin_offset": 0}]), "a part of a message"),
         (chat_row(content=[{"type": "image", "value": "a.png"}]), "content must be text"),
         ([{"question": "Q", "answer": "A", "history": ["Hi", "Hello"]}], "history must hold messages"),
+        ([{"question": ["Q1", "Q2"], "answer": "A"}], "question must be text"),
+        ([{"instruction": "Q", "input": [BRIEF, ASK], "output": "A"}], "input must be text"),
+        ([{"messages": [ASK, REPLY], "question": "Q", "answer": "Another"}], "could hold the answer"),
+        ([{"question": "Q", "choices": ["a", "b"], "answer": 2}], "count from 0"),
+        ([{"question": "Q", "choices": "['1', '0']", "answer": "1"}], "could be a choice or a position"),
         (chat_row(train=False), "no answer to train on"),
         (chat_row(masked=True), "no answer to train on"),
         ([{"question": "What is this?", "answer": "A jib.", "image": "a.png"}], "only text can be trained"),
