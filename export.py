@@ -70,6 +70,8 @@ def main(options: Options) -> dict[str, Any]:
             f"{dtype_name} rounds away much of the LoRA update: the error is {rounding:.0%} of the update's size. "
             "Score the exported model before you use it, or export with --dtype float32."
         )
+    if weights.quantize:
+        say("The base's weights are the values that its 4 bits stand for, so this model scores as the 4-bit one does.")
     size = sum(path.stat().st_size for path in folder.iterdir())
     say(f"Wrote {options.output_dir}: {size / 1e6:,.0f} MB, in {dtype_name}.")
     return {"folder": str(folder), "dtype": dtype_name, "bytes": size, "update_rounding": rounding}

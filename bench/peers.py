@@ -4,7 +4,7 @@ python bench/peers.py trl+packing+compile JOB.json OUTPUT_FOLDER
 
 A peer is `loop`, `trl` or `unsloth`, with any of +packing or +padding_free, +compile, +liger and +malloc (the
 allocator settings that nanoSFT uses on a CPU). Only `loop` runs on several ranks, and `loop+plain` runs it on
-model.py's GPT, where transformers is not installed.
+model.py's GPT, where transformers is not installed. If the run had --quantize, the peer's base is 4-bit too (QLoRA).
 It writes marks.json: the time at which some of its updates were done.
 """
 
@@ -58,11 +58,15 @@ def mark(step: int, last: int) -> None:
 def load_model(attention: str) -> Any:
     dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop"), JOB["dropout"]) | {"attn_pdrop": 0.0}
     is_gpt2 = transformers.AutoConfig.from_pretrained(JOB["init"]).model_type == "gpt2"
+    in_4_bits = JOB["quantize"] and transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type=JOB["quantize"], bnb_4bit_compute_dtype=DTYPE
+    )
     model = transformers.AutoModelForCausalLM.from_pretrained(
         JOB["init"],
         dtype=DTYPE if JOB["use_peft"] else torch.float32,
         attn_implementation=attention,
         use_cache=False,
+        **{"quantization_config": in_4_bits, "device_map": DEVICE} if in_4_bits else {},
         **dropout | {"activation_function": "gelu_pytorch_tanh"} if is_gpt2 else {},  # the same GELU, as one kernel
     ).to(DEVICE)
     if "compile" in SETTINGS:
@@ -170,7 +174,8 @@ def sft_trainer(train: pa.Table, val: pa.Table) -> tuple[int, float]:
     tokenizer, more = transformers.AutoTokenizer.from_pretrained(JOB["init"]), {}
     tokenizer.pad_token = tokenizer.eos_token
     if PEER == "unsloth":
-        how = {"load_in_4bit": False, "full_finetuning": not JOB["use_peft"], "use_gradient_checkpointing": False}
+        how = {"load_in_4bit": bool(JOB["quantize"]), "full_finetuning": not JOB["use_peft"]}
+        how["use_gradient_checkpointing"] = False
         model, tokenizer = unsloth.FastLanguageModel.from_pretrained(JOB["init"], JOB["longest"], DTYPE, **how)
         if JOB["use_peft"]:
             how = {"r": JOB["lora_rank"], "lora_alpha": JOB["lora_alpha"], "use_gradient_checkpointing": False}

@@ -109,7 +109,7 @@ def remedies(job: Job, free: float, device: Device) -> list[str]:
         lengths = [job.tokens, *(2**power for power in range(20, 7, -1) if 2**power < job.tokens)]
         shortened = (replace(other, tokens=length, labels=min(job.labels, length)) for length in lengths)
         if fitting := next((short for short in shortened if short.likely_bytes() <= free), None):
-            cut = [f"--context_length {fitting.tokens}"] * (fitting.tokens < job.tokens)
+            cut = [f"--context_length {fitting.tokens} --truncate"] * (fitting.tokens < job.tokens)
             found.append(f"{' '.join(flags + cut)} (about {gib(fitting.likely_bytes())})")
     if not job.quantized and device.kind in ("cuda", "qaic"):
         counts = (count for count in (2, 4, 8, 16, 32, 64) if replace(job, shards=count).likely_bytes() <= free)
