@@ -16,7 +16,7 @@ from torch import nn
 
 from config import DeviceOptions
 from device import Device, cpu_has_bfloat16
-from fast import check, compiled, int8, layers, onednn
+from fast import check, compiled, four_bit, int8, layers, onednn
 from fast.attention_tiles import SDPATiles, TiledAttention
 from fast.decoding import DecodingGraphs
 from fast.graphs import GraphedLoss
@@ -66,6 +66,8 @@ def accelerate_inference(engine: Engine, options: DeviceOptions, criterion: Loss
         layers.cache_weights(model, device.dtype)
     if criterion:
         accelerate_loss(criterion, options)
+    elif is_bfloat16_cpu(device):  # with the many rows of a loss, unpacking is quicker
+        four_bit.read_directly(model, device)
     return with_fast_decoder(engine, options, criterion.attention if criterion else None)
 
 

@@ -12,6 +12,7 @@ from tiny import launch, load_engine, logged, logits_of, make_model, make_rows, 
 
 import export
 import score
+from device import cpu_has_bfloat16
 from flags import parse
 from pretrained import quantize
 from util import UserError
@@ -79,11 +80,24 @@ def test_all_that_is_written_is_the_model_that_was_validated():
 
 def test_the_blocks_are_held_in_4_bits():
     base = make_model("llama")
-    blocks = ours("base", "--quantize nf4 --dtype bfloat16").transformer.h
+    blocks = ours("base", "--quantize nf4 --dtype bfloat16 --fast false").transformer.h
     assert all(weight.dim() == 1 for weight in blocks.parameters())
     layers = [layer for layer in blocks.modules() if hasattr(layer, "state")]
     held = sum(layer.weight.nbytes + layer.state.absmax.nbytes for layer in layers)
     assert held == 4.5 / 8 * sum(weight.numel() for weight in base.model.layers.parameters() if weight.dim() == 2)
+
+
+@pytest.mark.skipif(not cpu_has_bfloat16(), reason="needs AVX512-BF16")
+@pytest.mark.parametrize("length", [1, 40])
+def test_generation_reads_the_4_bits_directly(length):
+    make_model("qwen2")  # its down projection does not fit the kernel
+    make_rows()
+    run = train(QLORA)
+    fast, plain = ours(run, "--dtype bfloat16"), ours(run, "--fast false")
+    assert "DirectLinear4bit" in str(fast) and " Linear4bit" in str(fast)
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = logits_of(fast, length)
+    assert (logits - logits_of(plain, length)).norm() < 0.03 * logits.norm()
 
 
 def test_packing_in_pieces_changes_nothing(monkeypatch):
