@@ -230,7 +230,7 @@ def read_words(command: str, arguments: list[str], description: str | None) -> t
         if flag := FLAG.fullmatch(word):
             name = option_named(flag[1], command)
             value = tidy(name, take_value(name, words) if flag[2] is None else flag[2])
-            flags[name] = flags.get(name, ()) + value if is_list(name) and flag[2] is not None else value
+            flags[name] = flags.get(name, ()) + value if is_list(name) else value
         elif is_config_file(word, could_be_data=command == "prepare"):
             files.append(word)
         elif command == "prepare":

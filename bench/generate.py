@@ -47,13 +47,14 @@ def timed(work: Callable[[], list[str]]) -> tuple[float, list[str]]:
 
 
 def main() -> None:
-    options = parse("score", ["--init=gpt2", "--dataset=sample", "--max_new_tokens=64", *sys.argv[1:]], __doc__)
+    options = parse("score", ["--init=gpt2", "--max_new_tokens=64", *sys.argv[1:]], __doc__)
+    dataset = options.dataset[0] if options.dataset else "sample"
     device = Device(options)
     transformers.logging.disable_progress_bar()
     engine = sample.load(device, options)
     template = engine.template
     peer = transformers.AutoModelForCausalLM.from_pretrained(options.init, dtype=device.dtype).to(device.where).eval()
-    every = (template.prompt_ids(example.messages[:-1]) for example in read_examples(options.dataset[0], options))
+    every = (template.prompt_ids(example.messages[:-1]) for example in read_examples(dataset, options))
     prompts = list(
         islice((ids for ids in every if len(ids) + options.max_new_tokens < context_of(engine, options)), 64)
     )

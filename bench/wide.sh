@@ -4,7 +4,8 @@
 data=$1 peer=$2 flags=("${@:3}")
 job() {
     echo "== $1"
-    python "$(dirname "$0")/train.py" --peers "$peer" --dataset "$data/alpaca.parquet" --batch_size 8 "${flags[@]}" "${@:2}"
+    [[ "${flags[*]} $*" == *--dataset\ * ]] || set -- "$@" --dataset "$data/alpaca.parquet"
+    python "$(dirname "$0")/train.py" --peers "$peer" --batch_size 8 "${flags[@]}" "${@:2}"
 }
 # Documents of at least 2,000 tokens, made of Alpaca's answers. They share no prefix.
 python - "$data" <<'PYTHON'

@@ -101,7 +101,13 @@ def test_a_kill_before_the_new_length_is_recorded_changes_nothing(monkeypatch):
 
 def test_defaults_that_follow_the_length_do_not_refuse_more_epochs():
     def run(epochs):
-        words = [*COMMON[: COMMON.index("--batch_size")], "--val_size=3", "--max_new_tokens=1", "--patience=50"]
+        words = [
+            *COMMON[: COMMON.index("--batch_size")],
+            "--dataset=rows.jsonl",
+            "--val_size=3",
+            "--max_new_tokens=1",
+            "--patience=50",
+        ]
         return finetune.main(parse("finetune", [*words, "--batch_size=1", "--output_dir=run", "--num_epochs", epochs]))
 
     assert [run(epochs)["steps"] for epochs in "2446"] == [20, 40, 40, 60]

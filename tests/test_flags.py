@@ -29,6 +29,12 @@ def refusal(words, command="finetune"):
     return str(error.value)
 
 
+def test_a_repeated_flag_adds_to_a_list_and_replaces_a_config_files():
+    Path("a.yaml").write_text("dataset: [x, y]")
+    assert options_of("a.yaml --dataset a --seed 1 --dataset b c --data=d --seed 2").dataset == ("a", "b", "c", "d")
+    assert options_of("a --dataset b", "prepare").dataset == ("a", "b")
+
+
 def test_a_comma_stays_in_a_token_a_path_and_a_column():
     Path("a,b.csv").touch()
     words = ["--add_tokens", "<a,b>", ",", "--dataset", "a,b.csv", "c,d", "--metrics", "loss,f1"]

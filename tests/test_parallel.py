@@ -13,7 +13,7 @@ import pytest
 import torch
 from test_architectures import MODELS
 from test_resume import has_trained, start_hosts, wait_for
-from tiny import COMMON, ROOT, logged, make_model, make_rows, options_for, saved_weights, train
+from tiny import ROOT, logged, make_model, make_rows, options_for, saved_weights, train, words_for
 
 from data import Example, Layout
 from model import GPTConfig
@@ -46,7 +46,7 @@ def write_data():
 def launch_all(ranks, runs):
     write_data()
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-    flags = [f"{' '.join(COMMON)} {RUN} {run}" for run in runs]
+    flags = [" ".join(words_for(f"{RUN} {run}")) for run in runs]
     done = subprocess.run(
         [*launcher, ROOT / "tests/several_runs.py", *flags], capture_output=True, text=True, timeout=900
     )

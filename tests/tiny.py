@@ -27,7 +27,7 @@ ROOT = Path(__file__).parent.parent
 ARCHITECTURES = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
 RECIPE = "--batch_size 4 --max_steps 4 --learning_rate 1e-3 --schedule constant --warmup_steps 0"
 CHECKS = "--val_size 3 --eval_interval 0 --max_new_tokens 2"
-COMMON = f"--init base --dataset rows.jsonl --device cpu --dtype float32 {RECIPE} {CHECKS}".split()
+COMMON = f"--init base --device cpu --dtype float32 {RECIPE} {CHECKS}".split()
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
@@ -68,8 +68,13 @@ def make_rows(count=13, path="rows.jsonl", seed=0):
     write_rows(path, rows)
 
 
+def words_for(flags):
+    """A second --dataset would add to the first, so the usual one is given only if `flags` has none."""
+    return [*COMMON, *flags.split(), *([] if "--dataset" in flags.split() else ["--dataset", "rows.jsonl"])]
+
+
 def options_for(flags=""):
-    return parse("finetune", COMMON + flags.split())
+    return parse("finetune", words_for(flags))
 
 
 def train(flags="", out="run"):
@@ -84,7 +89,7 @@ def load_engine(init, options):
 
 def command(flags="", out="run", ranks=1, script=ROOT / "finetune.py"):
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
-    return [sys.executable, *launcher, str(script), *COMMON, "--output_dir", out, *flags.split()]
+    return [sys.executable, *launcher, str(script), *words_for(f"--output_dir {out} {flags}")]
 
 
 def launch(flags="", out="run", ranks=1, check=True, **environment):
