@@ -1,9 +1,12 @@
-"""Ways to end a run in this process at a chosen step."""
+"""Ways to end a run in this process at a chosen step, and to look at how it ended."""
 
+import json
 import signal
+from pathlib import Path
 
 import pytest
-from tiny import train
+import torch
+from tiny import logged, saved_weights, train
 
 from training.log import Log
 
@@ -37,3 +40,13 @@ def kill_at(step, flags, monkeypatch, out="run"):
     with monkeypatch.context() as patch, pytest.raises(Killed):
         after_update(step, die, patch)
         train(flags, out)
+
+
+def summary_of(run):
+    return json.loads(Path(run, "summary.json").read_text())
+
+
+def assert_same_updates(run, other):
+    torch.testing.assert_close(saved_weights(run), saved_weights(other), rtol=0, atol=0)
+    for name in ("loss", "lr", "tokens"):
+        assert logged(run, name) == logged(other, name)

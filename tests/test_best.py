@@ -123,7 +123,7 @@ def test_a_snapshot_gives_back_the_latest_weights(kind, in_memory):
     assert bool(snapshot.copies) == in_memory
 
 
-@pytest.mark.parametrize("flags", ["--parallel fsdp", "--parallel ddp"])
+@pytest.mark.parametrize("flags", ["", "--parallel fsdp", "--tensor_parallel 2", "--pipeline_parallel 2"])
 def test_two_ranks_keep_the_best(flags):
     launch(f"{OVERFITS} {flags}", ranks=2)
     assert best_step("run") > 0

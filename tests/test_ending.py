@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file
-from stopping import Killed, after_update, die
+from stopping import Killed, after_update, die, summary_of
 from tiny import launch, logged, make_model, make_rows, reload, saved_weights, summed_loss, train, write_rows
 
 import export
@@ -29,10 +29,6 @@ def model_and_data(in_a_scratch_folder):
     make_model()
     make_rows()
     make_rows(5, "test.jsonl", seed=1)
-
-
-def summary_of(run):
-    return json.loads(Path(run, "summary.json").read_text())
 
 
 def loss_in_transformers(folder):

@@ -1,6 +1,5 @@
 """A greater --num_epochs or --max_steps makes a run longer."""
 
-import json
 import shlex
 import shutil
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from stopping import Killed, die, kill_at, stop_at
+from stopping import Killed, assert_same_updates, die, kill_at, stop_at, summary_of
 from tiny import COMMON, ROOT, launch, logged, make_model, make_rows, options_for, reload, saved_weights, train
 
 import finetune
@@ -23,16 +22,6 @@ from util import UserError
 def model_and_data(in_a_scratch_folder):
     make_model()
     make_rows()
-
-
-def assert_same_updates(run, other):
-    torch.testing.assert_close(saved_weights(run), saved_weights(other), rtol=0, atol=0)
-    for name in ("loss", "lr", "tokens"):
-        assert logged(run, name) == logged(other, name)
-
-
-def summary_of(run):
-    return json.loads(Path(run, "summary.json").read_text())
 
 
 @pytest.mark.parametrize("flags", ["--use_peft", "--save_interval 4 --dropout 0.1"])
@@ -132,6 +121,15 @@ def test_a_run_that_ran_out_of_patience_goes_on_from_its_last_step_and_keeps_its
     assert logged("bare")[: step + 1] == logged(patient)[: step + 1]
 
 
+def test_a_run_on_a_quantized_base_is_extended_and_stays_unmerged():
+    pytest.importorskip("bitsandbytes")
+    make_model("llama", intermediate_size=64)
+    flags = "--use_peft --quantize nf4"
+    shutil.rmtree(train(flags) / "checkpoints")
+    extended, unbroken = train(f"{flags} --max_steps 6"), train(f"{flags} --max_steps 6", "unbroken")
+    assert logged(extended)[:5] == logged(unbroken)[:5] and not (extended / "model").exists()
+
+
 def test_a_shorter_run_or_another_option_is_refused_with_a_command_that_works():
     make_rows(9, "more rows.jsonl", seed=1)
     words = [*COMMON, "--output_dir", "run", "--dataset", "rows.jsonl", "more rows.jsonl", "--add_tokens", "sky"]
@@ -155,8 +153,8 @@ def test_a_stored_run_of_format_1_is_extended(name, flags):
     assert len(logged(name)) == 7 and logged(name)[:3] == pytest.approx(logged(f"endings/{name}")[:3], rel=1e-5)
 
 
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
-def test_two_ranks_extend_a_finished_run_as_one_does(parallel):
+@pytest.mark.parametrize("flags", ["", "--parallel fsdp", "--tensor_parallel 2", "--pipeline_parallel 2"])
+def test_two_ranks_extend_a_finished_run_as_one_does(flags):
     shutil.copytree(train(), "alone")
-    launch(f"--max_steps 7 --parallel {parallel}", ranks=2)
+    launch(f"--max_steps 7 {flags}", ranks=2)
     assert logged("run") == pytest.approx(logged(train("--max_steps 7", "alone")), rel=1e-4)
