@@ -150,6 +150,7 @@ class Device:
         if self.world_size > 1:
             self.gather(None)
             dist.destroy_process_group()
+            del self.hosts  # a group that lives until the interpreter exits can abort it
 
     def autocast(self) -> AbstractContextManager:
         if self.dtype == torch.float32:

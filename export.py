@@ -19,7 +19,7 @@ from config import Options
 from pretrained.hub import newest_run
 from pretrained.model_card import find_model_card
 from pretrained.open import adapter_of_run, open_pretrained
-from pretrained.read import Weights, merged, open_weights
+from pretrained.read import Weights, copied, merged, open_weights
 from pretrained.template import template_of_options
 from pretrained.write import rounding_of_update, write_model
 from util import UserError, atomic_folder, say, short_errors
@@ -59,7 +59,7 @@ def main(options: Options) -> dict[str, Any]:
     template = template_of_options(tokenizer, options)
     rounding = None if dtype == torch.float32 else rounding_of_update(unmerged(init, weights, options), dtype)
     with atomic_folder(folder) as draft:
-        write_model(draft, merged(weights), template, dtype)
+        write_model(draft, merged(copied(weights)), template, dtype)
         if card := find_model_card(init):
             note = f"\nThese weights were rounded to {dtype_name} after training.\n" if dtype != torch.float32 else ""
             (draft / "README.md").write_text(card + note, encoding="utf-8")

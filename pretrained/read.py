@@ -280,6 +280,11 @@ def quantized(weights: Weights, kind: str | None) -> Weights:
     return replace(weights, read=read, quantize=kind, read_packed=read_packed)
 
 
+def copied(weights: Weights) -> Weights:
+    """A tensor as it is read keeps all of its file mapped. Holding many would run into `ulimit -v`."""
+    return replace(weights, read=lambda name: weights.read(name).clone())
+
+
 def merged(weights: Weights) -> Weights:
     """The adapter added to its base, in float32, which keeps an update that bfloat16 would round away."""
     if not (adapter := weights.adapter):

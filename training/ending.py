@@ -10,12 +10,12 @@ from loss import NotFinite
 from pretrained.architectures import tensor_shapes
 from pretrained.checkpoint_files import is_whole
 from pretrained.model_card import write_model_card
-from pretrained.read import Weights, merged
+from pretrained.read import Weights, copied, merged
 from pretrained.write import write_description, write_model, write_state_dict
 from training.checkpoint import Checkpoints
 from training.log import Log, plot_losses
 from training.run_folder import RunFolder
-from training.saved_weights import copied, saved_in, write_on_main
+from training.saved_weights import saved_in, write_on_main
 from training.stop import Stopper
 from training.validate import Validator
 from util import UserError, atomic_folder, command_line, is_main_rank, remove_folder, say

@@ -22,11 +22,6 @@ def saved_in(folder: Path, start: Weights) -> Weights:
     return replace(start, read=open_weights(str(folder), ModelOptions()).read)
 
 
-def copied(weights: Weights) -> Weights:
-    """A tensor as it is read keeps all of its file mapped. Holding many would run into `ulimit -v`."""
-    return replace(weights, read=lambda name: weights.read(name).clone())
-
-
 def write_on_main(weights: Weights, device: Device, write: Callable[[Weights], None]) -> None:
     """Rank 0 writes. A split model's tensors are gathered by all ranks together, even if it fails to write them."""
     to_gather = deque(tensor_shapes(weights.config) if device.splits_model and not weights.adapter else ())
