@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any
 
 from pretrained.checkpoint_files import is_whole
-from pretrained.read import Weights
+from pretrained.read import Weights, copied
 from pretrained.write import write_description, write_model
 from training.checkpoint import Checkpoints
 from training.log import Log
-from training.saved_weights import copied, saved_in, write_on_main
+from training.saved_weights import saved_in, write_on_main
 from training.snapshot import Snapshot
 from util import UserError, atomic_folder, read_json, remove_folder
 
