@@ -29,8 +29,8 @@ def logit_bytes(config: GPTConfig, dtype: torch.dtype, is_plain: bool) -> int:
 
 def tokens_that_fit(criterion: Loss) -> int:
     model, device = criterion.model, criterion.device
-    trained = [local(parameter) for parameter in model.parameters() if parameter.requires_grad]
-    grads = 4 * sum(parameter.numel() for parameter in trained if parameter.grad is None)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    grads = 4 * sum(local(parameter).numel() for parameter in trained if parameter.grad is None)
     logits = logit_bytes(model.config, device.dtype, is_plain=isinstance(criterion.cross_entropy, CrossEntropy))
     token = activation_bytes(model.config, device.dtype, model.checkpoint_every) + logits
     return min(device.gather((device.free_memory() - grads) // token))
