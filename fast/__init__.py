@@ -42,7 +42,8 @@ def accelerate(
     if wants_int8(device, options) and check.int8(model, device):
         int8.use_int8(model, device.dtype)
         say("The blocks' matrix products are int8 in training. Validation and the saved model are exact.")
-    if not device.splits_model and check.linear(model, device):
+    has_whole_layers = not device.splits_model or (options.parallel == "ddp" and options.tensor_parallel == 1)
+    if has_whole_layers and check.linear(model, device):
         layers.cache_weights(model, device.dtype, optimizer)
     is_compiled = is_worth_compiling(model, device, options, recipe)
     if is_compiled:
