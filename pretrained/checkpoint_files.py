@@ -5,6 +5,7 @@ import warnings
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +40,25 @@ def checksums(folder: Path) -> dict[str, int]:
         return dict(zip([path.name for path in paths], threads.map(checksum, paths), strict=True))
 
 
+@lru_cache(maxsize=1)
+def shard_reader(folder: Path, contents: str) -> Any:
+    """Goes through the files' headers once, and not for each tensor that is read. `contents` tells when they change."""
+    from torch.distributed.checkpoint import HuggingFaceStorageReader
+
+    reader: Any = HuggingFaceStorageReader(str(folder))
+    reader.read_metadata = cache(reader.read_metadata)
+    return reader
+
+
 @torch.no_grad()
 def read_tensors(folder: Path, state: dict[str, Tensor]) -> None:
     """Fills `state` in place. Shards are cut anew, so the ranks that read need not be those that wrote."""
-    if read_state(folder)["sharded"] or any(hasattr(tensor, "to_local") for tensor in state.values()):
+    described = read_state(folder)
+    if described["sharded"] or any(hasattr(tensor, "to_local") for tensor in state.values()):
         import torch.distributed.checkpoint as dcp
 
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # each rank reads alone, on purpose
-        return dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
+        return dcp.load(state, storage_reader=shard_reader(folder.resolve(), str(described["crc32"])), no_dist=True)
     stored = {name: read for path in folder.glob("*s.safetensors") for name, read in open_safetensors(path).items()}
     for name, tensor in state.items():
         tensor.copy_(stored[name]())
