@@ -69,6 +69,8 @@ class MeshParallel(DataParallel):
             become(module, SplitGPT, pipeline=self.pipeline, tensor=self.tensor)
             if self.tensor:
                 self.tensor.split_ends(module)
+            if module.config.tied_head and not self.pipeline.is_last:
+                module.set_submodule("lm_head", nn.Identity())  # so that fast/ makes no working copy of it
         if self.is_fsdp:
             fsdp.shard(module, self.mesh["data"], self.device.dtype)
         if isinstance(module, GPT):
@@ -122,7 +124,9 @@ class MeshParallel(DataParallel):
 
     def whole(self, name: str, tensor: Tensor) -> Tensor:
         tensor = torch.empty_like(tensor, device=self.device.where) if tensor.is_meta else whole(tensor.detach())
-        dist.broadcast(tensor, group=self.pipeline.group, group_src=min(self.pipeline.stages_of(name)))
+        if self.stages > 1:
+            tensor = tensor.contiguous()
+            dist.broadcast(tensor, group=self.pipeline.group, group_src=min(self.pipeline.stages_of(name)))
         order = self.tensor.row_order(name, len(tensor)) if self.tensor else None
         return (tensor if order is None else tensor[order.argsort()]).cpu()
 

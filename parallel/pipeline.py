@@ -18,12 +18,13 @@ from pretrained.architectures import tensor_shapes
 from util import UserError, round_up
 
 MOST_BATCHES_A_STAGE = 16  # in one run of the schedule, which keeps a buffer for each micro-batch
+LABELLED_SHARE = 2 / 3  # of the tokens, roughly; only those go through the head
 
 
 def blocks_by_stage(config: GPTConfig, stages: int) -> list[int]:
     """How many blocks each stage gets. Work goes by the number of weights, and the last stage also has the head's."""
     block = sum(shape.numel() for name, shape in tensor_shapes(config).items() if ".h.0." in name)
-    head = config.vocab_size * config.n_embd / block
+    head = LABELLED_SHARE * config.vocab_size * config.n_embd / block
     last = max(1, round((config.n_layer + head) / stages - head))
     # Later stages get the odd blocks, since earlier ones have more micro-batches in flight.
     return [(config.n_layer - last + stage) // (stages - 1) for stage in range(stages - 1)] + [last]

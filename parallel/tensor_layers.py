@@ -13,11 +13,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 from torch.distributed.tensor.parallel import loss_parallel
+from torch.utils.checkpoint import checkpoint
 
 from device import local
 from loss import CentredHead, CrossEntropy
 from model import Norm
 from pretrained.lora import LoRALinear, TrainedRows
+
+MOST_LOGITS = {"cpu": 2**24, "cuda": 2**28}  # in a chunk, over all ranks
 
 
 def become(module: nn.Module, subclass: type[nn.Module], **attributes: Any) -> None:
@@ -82,12 +85,19 @@ class SplitCentredHead(CentredHead):
 
 
 class SplitCrossEntropy(CrossEntropy):
-    """On logits that are split by vocabulary, and are never gathered."""
+    """On logits that are split by vocabulary, and are never gathered. Only a chunk at a time is in float32."""
 
     def forward(self, head: nn.Module, hidden: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
+        logits = head(hidden)
+        rows = MOST_LOGITS[hidden.device.type] // logits.size(1)
+        chunks = zip(logits.split(rows), targets.split(rows), strict=True)
         # In training the backward pass needs loss_parallel too, so mesh.py has entered it already.
         with nullcontext() if torch.is_grad_enabled() else loss_parallel():
-            return scale * local(F.cross_entropy(head(hidden).float(), targets, reduction="sum"))
+            losses = [checkpoint(self.summed, *chunk, use_reentrant=False) for chunk in chunks]
+        return scale * torch.stack(losses).sum()
+
+    def summed(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return local(F.cross_entropy(logits.float(), targets, reduction="sum"))
 
 
 class ColwiseLoRA(LoRALinear):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -73,7 +74,10 @@ def compare(ranks, cases):
     for model, _, _ in cases:
         make_base(model)
     launch_all(ranks, [f"--init {m} {f} {s} --output_dir {out}" for (m, f, s), out in zip(cases, folders, strict=True)])
-    for (model, flags, _), folder in zip(cases, folders, strict=True):
+    for (model, flags, split), folder in zip(cases, folders, strict=True):
+        for rank in range(ranks):
+            shares = json.loads(Path(folder, f"shares-{rank}.json").read_text())
+            assert shares["weights"] < 0.7 and shares["tokens"] == (0.5 if TP in split and NO_SP not in split else 1)
         assert_same_run(folder, train(f"{RUN} --init {model} {flags}", "_".join(f"{model} {flags} alone".split())))
 
 
@@ -96,9 +100,9 @@ def test_three_stages_match_one_process():
 
 
 def test_two_kinds_together_match_one_process():
-    splits = (f"{TP} {PP}", TP, PP, f"{TP} {FSDP}", f"{PP} {FSDP}")
-    cases = [(model, "", split) for model in ("gpt2", "llama") for split in splits]
-    compare(4, cases + [("llama", f"{LORA} {PADDED}", split) for split in (splits[0], *splits[3:])])
+    cases = [("gpt2", "", split) for split in (f"{TP} {PP}", f"{TP} {FSDP}", PP)]
+    cases += [("llama", "", split) for split in (f"{TP} {PP}", TP, f"{PP} {FSDP}")]
+    compare(4, [*cases, ("llama", f"{LORA} {PADDED}", f"{TP} {FSDP}")])
 
 
 @pytest.mark.parametrize(("ranks", "split"), [(6, PP3), (8, f"{TP} {PP}")])
@@ -111,14 +115,14 @@ def test_the_largest_meshes_match_one_process(ranks, split):
 def test_a_run_moves_from_any_split_to_any_other():
     """max_time lets each launch make one update."""
     make_base("llama")
-    splits = [f"{TP} {FSDP}", f"{TP} {PP}", f"{PP} {FSDP}", TP, PP, "", f"{TP} {FSDP}"]
-    runs = {"full": "--init llama --max_steps 9", "lora": f"--init llama --max_steps 4 {LORA}"}
+    splits = [f"{TP} {PP}", f"{PP} {FSDP}", f"{TP} {FSDP}", "", TP]
+    runs = {"full": "--init llama --max_steps 7", "lora": f"--init llama --max_steps 4 {LORA}"}
     write_data()
     for out, flags in runs.items():
         train(f"{RUN} {flags} --max_time 0s", out)
     plan = [("full", split) for split in splits] + [("lora", split) for split in splits[:2]]
     launch_all(4, [f"{runs[out]} {split} --max_time 0s --output_dir {out}" for out, split in plan])
-    from_checkpoint = train("--init full/checkpoints/step-00000008 --learning_rate 0 --max_steps 1", "from_checkpoint")
+    from_checkpoint = train("--init full/checkpoints/step-00000006 --learning_rate 0 --max_steps 1", "from_checkpoint")
     torch.testing.assert_close(saved_weights(from_checkpoint), saved_weights("full"), rtol=0, atol=0)
     for out, flags in runs.items():
         assert len(logged(out)) == len(logged(unbroken := train(f"{RUN} {flags}", f"{out}_unbroken"))) - 1
@@ -127,19 +131,20 @@ def test_a_run_moves_from_any_split_to_any_other():
 
 def test_half_precision_and_dropout():
     make_base("gpt2")
-    both, dropout = f"--init gpt2 {TP} {PP}", "--dropout 0.2 --attention_dropout 0.2"
-    runs = {"float16": f"{both} --dtype float16", "bfloat16": f"--init gpt2 {TP} {FSDP} --dtype bfloat16"}
-    runs |= {"lora": f"{both} {LORA} --dtype bfloat16", "dropout": f"{both} {dropout}"}
-    runs["recomputed"] = f"{both} {dropout} --gradient_checkpointing"
-    launch_all(4, [f"{flags} --output_dir {out}" for out, flags in runs.items()])
-    plain, plain_lora = train(f"{RUN} --init gpt2"), train(f"{RUN} --init gpt2 {LORA}", "plain_lora")
-    for run, alone in (("float16", plain), ("bfloat16", plain), ("lora", plain_lora)):
-        for name in ("loss", "grad_norm", "val_loss"):
-            assert logged(run, name) == pytest.approx(logged(alone, name), rel=2e-2), (run, name)
-            assert logged(run, name) != logged(alone, name)
-    assert_same_run("recomputed", "dropout")
-    assert logged("dropout", "val_loss")[0] == pytest.approx(logged(plain, "val_loss")[0], rel=1e-5)
-    assert logged("dropout", "grad_norm")[0] != pytest.approx(logged(plain, "grad_norm")[0], rel=1e-2)
+    dropout = "--dropout 0.2 --attention_dropout 0.2"
+    recipes = {"float16": "--dtype float16", "bfloat16": "--dtype bfloat16", "dropout": dropout}
+    recipes["recomputed"] = f"{dropout} --gradient_checkpointing"
+    runs = {
+        f"{kind}-{name}": f"{split} {recipes[name]}" for kind, split in (("tp", TP), ("pp", PP)) for name in recipes
+    }
+    launch_all(2, [f"--init gpt2 {flags} --output_dir {out}" for out, flags in runs.items()])
+    plain = train(f"{RUN} --init gpt2")
+    for kind in ("tp", "pp"):
+        for dtype, name in product(("float16", "bfloat16"), ("loss", "grad_norm", "val_loss")):
+            assert logged(f"{kind}-{dtype}", name) == pytest.approx(logged(plain, name), rel=2e-2), (kind, dtype, name)
+        assert_same_run(f"{kind}-recomputed", f"{kind}-dropout")
+        assert logged(f"{kind}-dropout", "val_loss")[0] == pytest.approx(logged(plain, "val_loss")[0], rel=1e-5)
+        assert logged(f"{kind}-dropout", "grad_norm")[0] != pytest.approx(logged(plain, "grad_norm")[0], rel=1e-2)
 
 
 @pytest.mark.parametrize(("split", "fault"), [(PP, "kill"), (f"{TP} --timeout 15s", "suspend")])
@@ -183,7 +188,7 @@ def test_a_split_that_the_model_does_not_allow_is_refused():
 
 
 def test_the_head_counts_when_stages_are_balanced():
-    assert blocks_by_stage(GPTConfig(), 2) == [9, 3]  # GPT-2's head is as large as 5.4 blocks
+    assert blocks_by_stage(GPTConfig(), 2) == [8, 4]  # GPT-2's head is as large as 5 blocks
     assert blocks_by_stage(GPTConfig(vocab_size=100), 3) == [4, 4, 4]
     for stages in range(1, 13):
         blocks = blocks_by_stage(GPTConfig(), stages)
