@@ -17,7 +17,7 @@ Store = Callable[[Tensor, Tensor, int], None]  # (keys, values, the block's numb
 def cached_part(model: GPT) -> GPTConfig:
     """The config of the blocks and heads that this rank runs, which are all of them unless the model is split."""
     attentions = [module for module in model.modules() if isinstance(module, SelfAttention)]
-    held = [attention for attention in attentions if not next(attention.parameters()).is_meta]
+    held = [attention for attention in attentions if not any(p.is_meta for p in attention.parameters())]
     n_head, n_kv_head, _ = held[0].heads
     return replace(model.config, n_layer=len(held), n_head=n_head, n_kv_head=n_kv_head)
 

@@ -14,6 +14,7 @@ import export
 import score
 from device import cpu_has_bfloat16
 from flags import parse
+from inference.generate import stream
 from pretrained import quantize
 from util import UserError
 
@@ -188,3 +189,11 @@ def test_without_bitsandbytes_the_message_says_how_to_get_it(monkeypatch):
     quantize.bitsandbytes.cache_clear()
     with pytest.raises(UserError, match="pip install bitsandbytes"):
         train(QLORA)
+
+
+def test_a_model_whose_attention_has_no_parameter_left_still_answers():
+    """Llama has no biases, so its packed layers hold no nn.Parameter."""
+    make_model("llama")
+    engine = load_engine("base", options := options_for("--quantize nf4 --max_new_tokens 5"))
+    expected = their_4bit().generate(torch.tensor([[1, 2, 3]]), max_new_tokens=5, do_sample=False)[0, 3:]
+    assert [token for _, token in stream(engine, {0: [1, 2, 3]}, options)] == expected.tolist()
