@@ -94,6 +94,9 @@ def open_entries(options: Options) -> list[Entry]:
             add_shots(versions, options.shots)
         if options.baseline:
             keep_common_rows(versions)
+    if run and not options.dataset:
+        count = sum(len(scored.split) for scored in entries[0].sets.values())
+        say(f"Scoring {count:,} examples of the run's validation set.")
     return entries
 
 
@@ -171,9 +174,12 @@ def write_predictions(path: Path, sets: dict[str, ScoredSet], results: list[dict
 
 def side_by_side(before: dict[str, Any], after: dict[str, Any]) -> str:
     def cell(figures: dict[str, Any], name: str) -> str:
+        if name not in figures:
+            return "-"
         figure, slash, set_name = name.partition("/")
-        error = figures.get(f"{figure}_stderr{slash}{set_name}")
-        return f"{round(figures[name], 3)}{'' if error is None else f' ± {error:.3f}'}" if name in figures else "-"
+        value, error = figures[name], figures.get(f"{figure}_stderr{slash}{set_name}")
+        text = f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
+        return text if error is None else f"{text} ± {error:.3f}"
 
     names = [name for name in after if not name.partition("/")[0].endswith("_stderr")]
     rows = [("", "baseline", "model"), *((name, cell(before, name), cell(after, name)) for name in names)]

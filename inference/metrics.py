@@ -87,11 +87,12 @@ def right_choices(question: Question, cites: bool) -> set[str]:
 
 def check_options(options: ScoringOptions) -> None:
     """Of one set."""
+    for file in options.candidates:
+        read_candidates(file)
     if len(options.candidates) > 1:
         raise UserError("a set takes one list; to give each its own, write --candidates SET=FILE SET=FILE")
-    if options.candidates:
-        read_candidates(options.candidates[0])
-    elif hits := [name for name in options.metrics if name in HITS]:
+    hits = [name for name in options.metrics if name in HITS]
+    if hits and not options.candidates:
         raise UserError(f"{hits[0]} ranks a list; give it as --candidates FILE, with one candidate a line")
 
 
