@@ -53,8 +53,8 @@ def finetune(options: Options, device: Device, run: RunFolder, stopper: Stopper)
     with device.failing_together():
         weights, tokenizer = open_pretrained(options.init or "gpt2", options)
         parallel.plan(weights.config)
-        data = open_datasets(options, tokenizer, context_of(weights, options))
-        test_sets = open_test_sets(options, data, context_of(weights, options))
+        data = open_datasets(options, tokenizer, context_of(weights.config, options))
+        test_sets = open_test_sets(options, data)
         weights = with_adapter(weights, options, data.template)
     options = replace(options, quantize=weights.quantize)  # a model or an adapter can bring its own
     recipe = carried_over(make_recipe(options, data, options.use_peft), options, run.stored())

@@ -28,10 +28,10 @@ from device import DataParallel, Device
 from inference.candidates import read_candidates
 from inference.choose import choice_probabilities
 from inference.engine import Engine
-from inference.generate import check_prompts, context_of, generate, stream
+from inference.generate import check_prompts, generate, stream
 from pretrained.build import build_model
 from pretrained.hub import newest_run
-from pretrained.open import open_pretrained
+from pretrained.open import context_of, open_pretrained
 from pretrained.read import for_inference
 from pretrained.template import Message, template_of_options, user_message
 from util import UserError, say, short_errors
@@ -63,7 +63,7 @@ def print_answer(engine: Engine, prompt: list[int], options: Options) -> str:
     print(text[shown:], flush=True)
     if len(tokens) == options.max_new_tokens:
         say(f"(cut at {len(tokens)} tokens; --max_new_tokens allows more)")
-    elif len(prompt) + len(tokens) == context_of(engine, options):
+    elif len(prompt) + len(tokens) == context_of(engine.model.config, options):
         say("(cut where the context is full)")
     return text
 
@@ -78,7 +78,7 @@ def typed_lines() -> Iterator[str]:
 
 
 def chat(engine: Engine, options: Options) -> None:
-    context = context_of(engine, options)
+    context = context_of(engine.model.config, options)
     longest = context - min(options.max_new_tokens, context // 2)  # the history must leave room for an answer
     history: list[Message] = []
     say("Type a message. Ctrl-D ends the chat.")

@@ -32,7 +32,7 @@ from inference.scored_sets import ScoredSet, add_shots, keep_common_rows, open_n
 from loss import Loss, summed_loss
 from pretrained.build import build_model
 from pretrained.hub import newest_run
-from pretrained.open import open_pretrained
+from pretrained.open import context_of, open_pretrained
 from pretrained.read import Weights, for_inference
 from util import UserError, say, short_errors, write_atomically
 
@@ -77,7 +77,7 @@ def open_entry(init: str, options: Options, run: Path | None, is_baseline: bool)
         fingerprint = None if is_baseline else flags.stored_run(run)["fingerprints"]["validation data"]
         return Entry(weights, open_validation_sets(options, trained, tokenizer, positions, fingerprint))
     options = replace(options, dataset=options.dataset or DataOptions.dataset)
-    return Entry(weights, open_named_sets(options, trained, tokenizer, options.context_length or positions))
+    return Entry(weights, open_named_sets(options, trained, tokenizer, context_of(weights.config, options)))
 
 
 def open_entries(options: Options) -> list[Entry]:

@@ -1,7 +1,6 @@
 """What to make of the options of TRL, transformers, QEfficient, NeMo, LLaMA-Factory and nanoGPT."""
 
 import difflib
-import re
 
 from config import FIELDS
 
@@ -135,15 +134,13 @@ ADVICE = {name: advice for advice, names in INSTEAD.items() for name in names.sp
 
 def our_name(name: str) -> str:
     name = name.replace("-", "_")
-    return name if name in FIELDS or SYNONYMS.get(name) not in FIELDS else SYNONYMS[name]
+    return SYNONYMS.get(name, name)
 
 
 def advice_for(unknown: str, command: str) -> str:
     """A guess is made only at a slip of the keyboard."""
-    if unknown in ADVICE and set(re.findall(r"(?<!torchrun )--(\w+)", ADVICE[unknown])) <= FIELDS.keys():
+    if unknown in ADVICE:
         return ADVICE[unknown]
-    if unknown in ADVICE or unknown in SYNONYMS:
-        return "nanoSFT has no such feature"
     own = {name for name, spec in FIELDS.items() if command in spec.metadata["commands"]}
     spellings = [name for name in (*FIELDS, *SYNONYMS) if our_name(name) in own]
     nearest = difflib.get_close_matches(unknown.lower(), spellings, n=1, cutoff=0.85)

@@ -23,7 +23,8 @@ import sample
 from corpus.examples import read_examples
 from device import Device
 from flags import parse
-from inference.generate import context_of, generate
+from inference.generate import generate
+from pretrained.open import context_of
 from pretrained.template import Template
 
 
@@ -56,7 +57,9 @@ def main() -> None:
     peer = transformers.AutoModelForCausalLM.from_pretrained(options.init, dtype=device.dtype).to(device.where).eval()
     every = (template.prompt_ids(example.messages[:-1]) for example in read_examples(dataset, options))
     prompts = list(
-        islice((ids for ids in every if len(ids) + options.max_new_tokens < context_of(engine, options)), 64)
+        islice(
+            (ids for ids in every if len(ids) + options.max_new_tokens < context_of(engine.model.config, options)), 64
+        )
     )
     lengths = sorted(map(len, prompts))
     print(f"{device.describe()}, {device.dtype}, torch {torch.__version__}, transformers {transformers.__version__}")

@@ -126,6 +126,7 @@ class Datasets:
     train: PreparedSplit
     val: dict[str, PreparedSplit]
     template: Template
+    context_length: int
 
 
 def open_mixture(options: DataOptions, tokenizer: Tokenizer, context_length: int) -> tuple[list[Prepared], DataOptions]:
@@ -182,7 +183,7 @@ def open_datasets(options: DataOptions, tokenizer: Tokenizer, context_length: in
             )
     val = validation_sets(found, train, options)
     say(first_example(train, template))
-    return Datasets(train, val, template)
+    return Datasets(train, val, template, context_length)
 
 
 def open_for_scoring(options: DataOptions, tokenizer: Tokenizer, context_length: int) -> tuple[PreparedSplit, Template]:

@@ -6,7 +6,8 @@ from tqdm import tqdm
 from config import SamplingOptions
 from inference.candidates import BEAMS, answer_trie, rank
 from inference.engine import Engine
-from inference.generate import check_prompts, context_of, in_batches, rows_that_fit
+from inference.generate import check_prompts, in_batches, rows_that_fit
+from pretrained.open import context_of
 from util import UserError
 
 
@@ -14,7 +15,7 @@ def choice_probabilities(
     engine: Engine, prompts: list[list[int]], candidates: list[str], options: SamplingOptions
 ) -> list[dict[str, float]]:
     """For each prompt, the probability of each candidate given that the answer is one of them, likeliest first."""
-    context = context_of(engine, options)
+    context = context_of(engine.model.config, options)
     check_prompts(prompts, context)
     # After a bare prompt, a model may have learnt its answers with a space before them or without. Both count.
     spacings = ["?", " ?"] if engine.template.name == "plain" else ["?"]

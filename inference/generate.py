@@ -11,13 +11,10 @@ from config import SamplingOptions
 from inference.engine import Engine
 from inference.kv_cache import cached_part
 from loss import Abandoned, NotFinite
+from pretrained.open import context_of
 from util import UserError
 
 NOT_FINITE = "the model's output is not finite: its weights are damaged, or it overflows and needs --dtype float32"
-
-
-def context_of(engine: Engine, options: SamplingOptions) -> int:
-    return options.context_length or engine.model.config.block_size
 
 
 def check_prompts(prompts: list[list[int]], context: int) -> None:
@@ -52,7 +49,7 @@ def choose_tokens(logits: Tensor, seen: list[list[int]], draws: list[float], opt
 
 def stream(engine: Engine, prompts: dict[int, list[int]], options: SamplingOptions) -> Iterator[tuple[int, int]]:
     """Answers one batch of numbered prompts, as (number, token) pairs. A stop token ends an answer and is left out."""
-    template, device, context = engine.template, engine.device, context_of(engine, options)
+    template, device, context = engine.template, engine.device, context_of(engine.model.config, options)
     check_prompts(list(prompts.values()), context)
     written = {number: list(prompt) for number, prompt in prompts.items()}
     limits = {number: min(len(prompt) + options.max_new_tokens, context) for number, prompt in prompts.items()}
@@ -102,7 +99,7 @@ def rows_that_fit(engine: Engine, length: int, options: SamplingOptions) -> int:
     config, device = cached_part(engine.model), engine.device
     itemsize = 4 if device.kind == "cpu" else device.dtype.itemsize  # a CPU's quickest cache is float32
     slot = 2 * config.n_layer * config.n_kv_head * config.head_size * itemsize
-    row = slot * min(length, context_of(engine, options)) + 16 * config.vocab_size
+    row = slot * min(length, context_of(engine.model.config, options)) + 16 * config.vocab_size
     return max(1, min(options.batch_size or 64, device.free_memory() // 3 // row))
 
 
@@ -114,7 +111,7 @@ def in_batches(prompts: list[list[int]], size: int) -> list[dict[int, list[int]]
 
 def generate(engine: Engine, prompts: list[list[int]], options: SamplingOptions) -> list[str]:
     """The answers, in the prompts' order. If the model is split, every rank must ask for the same ones together."""
-    check_prompts(prompts, context_of(engine, options))
+    check_prompts(prompts, context_of(engine.model.config, options))
     length = max(map(len, prompts), default=0) + options.max_new_tokens
     size = rows_that_fit(engine, length, options) if len(prompts) > 1 else 1
     batches = in_batches(prompts, min(engine.device.gather(size)) if engine.device.splits_model else size)

@@ -11,8 +11,9 @@ from config import ScoringOptions
 from corpus.split import Question
 from inference.candidates import answer_trie, rank, read_candidates, source_trie
 from inference.engine import Engine
-from inference.generate import answer_batch, context_of, in_batches, rows_that_fit
+from inference.generate import answer_batch, in_batches, rows_that_fit
 from loss import Abandoned
+from pretrained.open import context_of
 
 
 class Prediction(NamedTuple):
@@ -28,7 +29,10 @@ def predict(
 ) -> list[Prediction]:
     """Every rank calls this and gets them all. The batches are those of one process, and so round alike."""
     template, device = engine.template, engine.device
-    options, context = replace(options, temperature=0.0, repetition_penalty=1.0), context_of(engine, options)
+    options, context = (
+        replace(options, temperature=0.0, repetition_penalty=1.0),
+        context_of(engine.model.config, options),
+    )
     cites, trie, merged = any(question.sources for question in questions), None, 0
     listed = read_candidates(options.candidates[0]) if options.candidates else []
     if listed and cites:

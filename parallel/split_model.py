@@ -33,12 +33,8 @@ class SplitGPT(GPT):
 
     def hidden(self, idx: Tensor, positions: Tensor, attend: Attend = causal_attention) -> Tensor:
         """No gradient passes between stages here: that is the schedule's job. All stages but the last give zeros."""
-        pipeline = self.pipeline
-        x = (
-            None
-            if pipeline.is_first
-            else pipeline.receive(torch.empty(self.stream_shape(*idx.shape), device=idx.device))
-        )
+        pipeline, shape = self.pipeline, self.stream_shape(*idx.shape)
+        x = None if pipeline.is_first else pipeline.receive(torch.empty(shape, device=idx.device))
         x = self.run_stage(x, idx, positions, attend)
         if pipeline.is_last:
             return x

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from config import LoraOptions, ModelOptions
+from config import Common, LoraOptions, ModelOptions
+from model import GPTConfig
 from pretrained.hub import model_folder
 from pretrained.read import Weights, open_weights, random_weights, with_new_tokens, with_rope_scale
 from pretrained.tokenizer import Tokenizer, load_tokenizer
@@ -48,13 +49,13 @@ def open_pretrained(init: str, options: ModelOptions) -> tuple[Weights, Tokenize
     weights = with_new_tokens(weights, tokenizer.added_ids)
     if options.rope_scale:
         weights = with_rope_scale(weights, options.rope_scale)
-    context_of(weights, options)  # refuses one that is too long
+    context_of(weights.config, options)  # refuses one that is too long
     return weights, tokenizer
 
 
-def context_of(weights: Weights, options: ModelOptions) -> int:
+def context_of(config: GPTConfig, options: Common) -> int:
     """The longest example or conversation, in tokens."""
-    limit = weights.config.block_size
+    limit = config.block_size
     if (context := options.context_length or limit) > limit:
         raise UserError(
             f"context_length is {context} and the model has {limit} positions; lower it, or see --rope_scale"

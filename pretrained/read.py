@@ -177,10 +177,8 @@ def open_checkpoint_file(path: Path, n_head: int | None) -> Weights:
 
 def open_own_checkpoint(folder: Path) -> Weights:
     files, hf_config = sorted(folder.glob("*.safetensors")), read_json(folder / "config.json")
-    has_biases = checkpoint_files.read_state(folder)["model"][
-        "bias"
-    ]  # a GPT-2's config.json cannot say that it has none
-    config = replace(read_config(hf_config), bias=has_biases)
+    stored = checkpoint_files.read_state(folder)["model"]
+    config = replace(read_config(hf_config), bias=stored["bias"])  # a GPT-2's config.json cannot say that it has none
     read = while_unchanged(files, checkpoint_files.weight_reader(folder, architectures.tensor_shapes(config)))
     name = str(folder.resolve())
     return Weights(config, read, name, fingerprint(files), str(folder), hf_config, small_files=fetch_small_files(name))

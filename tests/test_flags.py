@@ -115,10 +115,7 @@ def test_exact_synonyms_are_accepted():
     [("tensor_model_parallel_size", "tensor_parallel"), ("pipeline_model_parallel_size", "pipeline_parallel")],
 )
 def test_nemos_sizes(theirs, ours):
-    if ours in FIELDS:
-        assert getattr(options_of(f"--{theirs} 2"), ours) == 2
-    else:
-        assert "no such feature" in refusal(f"--{theirs} 2")
+    assert getattr(options_of(f"--{theirs} 2"), ours) == 2
 
 
 @pytest.mark.parametrize(
@@ -127,7 +124,7 @@ def test_nemos_sizes(theirs, ours):
         ("--resume", "--output_dir"),
         ("--per_device_train_batch_size 2", "--batch_size"),
         ("--warmup_ratio=0.1", "--warmup_steps"),
-        ("--load_in_4bit", "--quantize nf4" if "quantize" in FIELDS else "no such feature"),
+        ("--load_in_4bit", "--quantize nf4"),
         ("--lerning_rate 1", "did you mean learning_rate?"),
         ("--max_seq_lenght 1", "did you mean context_length?"),
         ("--neftune_noise_alpha 5", "see --help"),
@@ -147,4 +144,9 @@ def test_every_flag_of_qefficient_is_known():
 
 def test_no_name_is_listed_twice():
     names = " ".join([*synonyms.SAME.values(), *synonyms.INSTEAD.values()]).split()
-    assert len(names) == len(set(names))
+    assert len(names) == len(set(names) - FIELDS.keys())
+
+
+def test_synonyms_and_advice_name_only_options_that_exist():
+    advised = re.findall(r"(?<!torchrun )--(\w+)", " ".join(synonyms.INSTEAD))
+    assert {*synonyms.SAME, *advised} <= FIELDS.keys()

@@ -14,13 +14,13 @@ from training.validate import Validator
 from util import UserError, command_line, say
 
 
-def open_test_sets(options: DataOptions, data: Datasets, context_length: int) -> dict[str, PreparedSplit]:
+def open_test_sets(options: DataOptions, data: Datasets) -> dict[str, PreparedSplit]:
     template = data.template
     sets: dict[str, PreparedSplit] = {}
     if options.template is None and template.name != "file":
         options = replace(options, template=template.name)
     for number, dataset in enumerate(options.test_dataset, 1):
-        found, split = open_held_back(dataset, options, template.tokenizer, context_length)
+        found, split = open_held_back(dataset, options, template.tokenizer, data.context_length)
         if found.meta["template_source"] != template.source:
             raise UserError(f"{found.name} has another template than the training set; give the --template to use")
         if repeats := np.isin(split.groups(), data.train.groups()).sum():

@@ -49,7 +49,7 @@ def describe_run(
         **{size: getattr(weights.config, size) for size in ("n_layer", "n_embd", "n_head", "block_size")},
         "gradient_accumulation_steps": 1,  # batch_size now counts a whole update
         "val_size": sum(map(len, data.val.values())),
-        "context_length": options["context_length"] or weights.config.block_size,
+        "context_length": data.context_length,
         "tokenizer": options["tokenizer"] or weights.tokenizer,
         "template": options["template"] or data.template.name,
         "device": str(device.where),
