@@ -135,10 +135,10 @@ def one_message(options: Options) -> Message:
 def check_options(options: Options) -> None:
     if options.prompts and (options.prompt or options.input or options.chat):
         raise UserError("--prompts answers a file, and cannot go with --prompt, --input or --chat; drop one")
-    for file in options.candidates:
-        read_candidates(file)
-    if options.candidates and (options.chat or options.temperature or len(options.candidates) > 1):
-        raise UserError("--candidates takes the likeliest of one list; give one file, and no --chat or --temperature")
+    if options.candidates and (options.chat or options.temperature):
+        raise UserError("--candidates takes the likeliest of a list; give no --chat or --temperature")
+    if len([read_candidates(file) for file in options.candidates]) > 1:
+        raise UserError("--candidates takes one file, with one candidate a line")
     if options.temperature == 0 and (options.top_k > 1 or options.top_p < 1):
         say("top_k and top_p do nothing at temperature 0, which is greedy; to sample, pass --temperature 0.8")
 

@@ -215,7 +215,8 @@ for where, dtype in (("cpu", "float32"), ("qaic", "float32"), ("qaic", "float16"
     sampling = replace(options, temperature=1, top_k=20, top_p=0.9, repetition_penalty=1.2)
     answers = [generate.generate(engine, prompts, each) for each in (options, sampling)]
     trie = candidates.answer_trie(engine.template, ["ab", "ac", "d"], "d")
-    print(ascii([answers[0], candidates.rank(engine, prompts, trie, 256)]), ascii(answers[1]), sep='\\t')
+    rankings = [list(scores) for scores in candidates.rank(engine, prompts, trie, 256)]
+    print(ascii([answers[0], rankings]), ascii(answers[1]), sep='\\t')
 """
 
 

@@ -259,7 +259,7 @@ def test_a_model_learns_to_cite_far_above_chance():
     rows = [{"question": f"Item {n}?", "answer": f"shelf {n % 7}", "source": f"doc/{n * 37 % 101}"} for n in range(40)]
     write_rows("rows.jsonl", rows)
     Path("sources.txt").write_text("\n".join(row["source"] for row in rows))
-    scoring = "--val_dataset rows.jsonl --val_size 40 --candidates sources.txt --max_new_tokens 12"
+    scoring = "--columns source=source --val_dataset rows.jsonl --candidates sources.txt --max_new_tokens 12"
     run = train(f"--template plain --batch_size 20 --max_steps 200 --learning_rate 5e-3 --schedule linear {scoring}")
     before, after = logged(run, "hits@1")
     assert before < 0.1 and after > 0.8

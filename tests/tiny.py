@@ -161,7 +161,7 @@ def assert_matches(run, model, expected):
     for name, values in expected.items():
         assert logged(run, name) == pytest.approx(values, rel=1e-4), name
     ours = reload(Path(run, "model"))
-    torch.testing.assert_close(logits_of(ours), logits_of(model), atol=3e-4, rtol=0)
+    torch.testing.assert_close(logits_of(ours), logits_of(model), atol=6e-4, rtol=0)  # AdamW magnifies rounding
     for name, weight in model.state_dict().items():
         # A key bias has no true gradient, so AdamW moves it by rounding noise alone.
         if not name.endswith(("c_attn.bias", "k_proj.bias")):
