@@ -56,11 +56,8 @@ def main() -> None:
     template = engine.template
     peer = transformers.AutoModelForCausalLM.from_pretrained(options.init, dtype=device.dtype).to(device.where).eval()
     every = (template.prompt_ids(example.messages[:-1]) for example in read_examples(dataset, options))
-    prompts = list(
-        islice(
-            (ids for ids in every if len(ids) + options.max_new_tokens < context_of(engine.model.config, options)), 64
-        )
-    )
+    room = context_of(engine.model.config, options) - options.max_new_tokens
+    prompts = list(islice((ids for ids in every if len(ids) < room), 64))
     lengths = sorted(map(len, prompts))
     print(f"{device.describe()}, {device.dtype}, torch {torch.__version__}, transformers {transformers.__version__}")
     print(f"prompts of {lengths[0]} to {lengths[-1]} tokens; at most {options.max_new_tokens} new tokens; best of 3")

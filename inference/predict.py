@@ -29,10 +29,8 @@ def predict(
 ) -> list[Prediction]:
     """Every rank calls this and gets them all. The batches are those of one process, and so round alike."""
     template, device = engine.template, engine.device
-    options, context = (
-        replace(options, temperature=0.0, repetition_penalty=1.0),
-        context_of(engine.model.config, options),
-    )
+    options = replace(options, temperature=0.0, repetition_penalty=1.0)
+    context = context_of(engine.model.config, options)
     cites, trie, merged = any(question.sources for question in questions), None, 0
     listed = read_candidates(options.candidates[0]) if options.candidates else []
     if listed and cites:
