@@ -83,7 +83,7 @@ def finetune(options: Options, device: Device, run: RunFolder, stopper: Stopper)
     if options.fast:
         from fast import accelerate
 
-        criterion, engine, used = accelerate(criterion, engine, options, optimizer, recipe)
+        criterion, engine, used = accelerate(criterion, engine, options, optimizer, recipe, run.stored())
         run.record(**used)
     forward = parallel.wrap(criterion)  # DDP, under torchrun
 

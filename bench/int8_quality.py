@@ -1,6 +1,6 @@
 """Trains with and without int8 products, and sets the gap between them beside the gap between two seeds.
 
-python bench/int8_quality.py DATA_FOLDER RUNS_FOLDER
+python bench/int8_quality.py DATA_FOLDER RUNS_FOLDER [TASK ...]
 
 DATA_FOLDER holds alpaca.parquet, gsm8k_train.jsonl and grammar.csv. Repeating the command resumes it.
 """
@@ -15,9 +15,10 @@ FINETUNE = Path(__file__).resolve().parent.parent / "finetune.py"
 MODELS = {"GPT-2": "gpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M"}
 TUNINGS = {"in full": "", "LoRA": "--use_peft"}
 TASKS = {
-    "Alpaca": "alpaca.parquet --batch_size 8 --val_size 48 --max_new_tokens 1",
-    "GSM8K": "gsm8k_train.jsonl --batch_size 4 --val_size 24 --max_new_tokens 1",
-    "grammar": "grammar.csv --batch_size 8 --val_size 48 --metrics f1 --max_new_tokens 40",
+    "Alpaca": "alpaca.parquet --max_steps 24 --batch_size 8 --val_size 48 --max_new_tokens 1",
+    "GSM8K": "gsm8k_train.jsonl --max_steps 24 --batch_size 2 --val_size 16 --max_new_tokens 1",
+    "grammar": "grammar.csv --max_steps 24 --batch_size 4 --val_size 32 --metrics f1 --max_new_tokens 32",
+    "long": "alpaca.parquet --max_steps 500 --batch_size 2 --val_size 100 --max_new_tokens 1",  # GPT-2 in full alone
 }
 VARIANTS = {"exact": "--int8 false", "another seed": "--int8 false --seed 1", "int8": "--int8 true"}
 
@@ -29,16 +30,14 @@ def result(data: str, folder: Path, flags: str) -> str:
     return f"{after['val_loss']:.4f}" + (f", F1 {after['f1']:.3f}" if "f1" in after else "")
 
 
-def main(data: str, runs: str) -> None:
-    jobs = [(*job, 24) for job in product(TASKS, MODELS, TUNINGS)]
-    jobs.insert(4, ("Alpaca", "GPT-2", "in full", 500))
-    print(f"| data | model | tuning | updates | {' | '.join(VARIANTS)} |\n" + "|---" * 7 + "|")
-    for task, model, tuning, steps in jobs:
-        flags = f"{TASKS[task]} --init {MODELS[model]} {TUNINGS[tuning]} --max_steps {steps}"
-        flags += " --batch_size 4" * (steps > 100)
-        name = f"{task}-{model}-{tuning}-{steps}".replace(" ", "-")
-        cells = [result(data, Path(runs, f"{name}-{n}"), f"{flags} {own}") for n, own in enumerate(VARIANTS.values())]
-        print(f"| {task} | {model} | {tuning} | {steps} | {' | '.join(cells)} |", flush=True)
+def main(data: str, runs: str, *tasks: str) -> None:
+    print(f"| task | model | tuning | {' | '.join(VARIANTS)} |\n" + "|---" * 6 + "|")
+    for task in tasks or TASKS:
+        for model, tuning in list(product(MODELS, TUNINGS))[: 1 if task == "long" else None]:
+            flags, name = f"{TASKS[task]} --init {MODELS[model]} {TUNINGS[tuning]}", f"{task} {model} {tuning}"
+            folders = {Path(runs, f"{name} {variant}".replace(" ", "-")): own for variant, own in VARIANTS.items()}
+            cells = [result(data, folder, f"{flags} {own}") for folder, own in folders.items()]
+            print(f"| {task} | {model} | {tuning} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -32,14 +32,20 @@ from util import UserError, say
 
 
 def accelerate(
-    criterion: Loss, engine: Engine, options: DeviceOptions, optimizer: torch.optim.Optimizer, recipe: Recipe
+    criterion: Loss,
+    engine: Engine,
+    options: DeviceOptions,
+    optimizer: torch.optim.Optimizer,
+    recipe: Recipe,
+    stored: dict[str, Any],
 ) -> tuple[Loss, Engine, dict[str, Any]]:
-    """For training. Also returns what was used, for config.json."""
+    """For training. `stored` is the run's config.json so far, and what was used is returned, to add to it."""
     model, device = criterion.model, criterion.device
     if not device.is_mainstream:
         return criterion, engine, {"compile": "false", "accelerations": []}
     accelerate_loss(criterion, options)
-    if wants_int8(device, options) and check.int8(model, device):
+    is_int8 = wants_int8(model, device, options, recipe, stored) and check.int8(model, device)
+    if is_int8:
         int8.use_int8(model, device.dtype)
         say("The blocks' matrix products are int8 in training. Validation and the saved model are exact.")
     has_whole_layers = not device.splits_model or (options.parallel == "ddp" and options.tensor_parallel == 1)
@@ -53,7 +59,8 @@ def accelerate(
         criterion = graphed if check.graph(graphed) else criterion
     engine = with_fast_decoder(engine, options, criterion.attention)
     used = {type(module).__name__ for module in criterion.modules() if type(module).__module__.startswith("fast.")}
-    return criterion, engine, {"compile": str(is_compiled).lower(), "accelerations": sorted(used)}
+    choices = {"compile": str(is_compiled).lower(), "int8": str(is_int8).lower()}
+    return criterion, engine, choices | {"accelerations": sorted(used)}
 
 
 def accelerate_inference(engine: Engine, options: DeviceOptions, criterion: Loss | None = None) -> Engine:
@@ -143,22 +150,37 @@ def fused_classes() -> dict[type[nn.Module], type[nn.Module]]:
     return {fused.__bases__[0]: fused for fused in (norm.FusedNorm, activation.FusedActivation, rotate.FusedRotate)}
 
 
-def wants_int8(device: Device, options: DeviceOptions) -> bool:
+def wants_int8(model: GPT, device: Device, options: DeviceOptions, recipe: Recipe, stored: dict[str, Any]) -> bool:
     is_possible = device.kind == "cpu" and int8.has_int8_instructions() and device.dtype != torch.float16
-    if options.int8 == "true" and (device.splits_model or device.any(not is_possible)):
-        raise UserError("int8 needs a CPU with AVX512-VNNI, float32 or bfloat16, and a whole model a rank; drop --int8")
-    return options.int8 == "true"
+    is_possible = not device.splits_model and not device.any(not is_possible)
+    if options.int8 == "true" and not is_possible:
+        raise UserError("int8 needs a CPU with AVX2, float32 or bfloat16, and a whole model a rank; pass --int8 false")
+    earlier = stored.get("int8", "false") if stored else "auto"  # a run goes on as it began
+    if (choice := earlier if options.int8 == "auto" else options.int8) != "auto":
+        return is_possible and choice == "true"
+    is_left_to_us = options.dtype == "auto" and options.compile != "false"
+    # Rounding a weight costs the same for any number of tokens, and a narrow product is mostly rounding.
+    is_quicker = recipe.tokens_an_update / device.world_size >= 1024 and model.config.n_embd >= 512
+    is_quicker &= is_long_on_a_cpu(model, device, recipe) and not device.any(device.dtype != torch.float32)
+    return is_possible and is_left_to_us and is_quicker
+
+
+def size_in_gpt2s(model: GPT) -> float:
+    return sum(shape.numel() for shape in tensor_shapes(model.config).values()) / 124e6
+
+
+def is_long_on_a_cpu(model: GPT, device: Device, recipe: Recipe) -> bool:
+    tokens_a_thread = recipe.max_steps * recipe.tokens_an_update / device.world_size / torch.get_num_threads()
+    return device.any(tokens_a_thread * size_in_gpt2s(model) >= 250_000)
 
 
 def is_worth_compiling(model: GPT, device: Device, options: DeviceOptions, recipe: Recipe) -> bool:
     """Whether a job of this length repays the seconds that compiling takes with cold caches."""
     if options.compile != "auto":
         return options.compile == "true"
-    size = sum(shape.numel() for shape in tensor_shapes(model.config).values()) / 124e6  # in GPT-2s
     if device.kind == "cpu":
-        tokens_a_thread = recipe.max_steps * recipe.tokens_an_update / device.world_size / torch.get_num_threads()
-        return device.any(tokens_a_thread * size >= 250_000)
-    return has_triton(device, options) and recipe.max_steps * max(1.0, size) >= 100
+        return is_long_on_a_cpu(model, device, recipe)
+    return has_triton(device, options) and recipe.max_steps * max(1.0, size_in_gpt2s(model)) >= 100
 
 
 def reuse_freed_memory() -> None:

@@ -13,11 +13,14 @@ from fast.layers import CachedLinear
 from model import GPT
 
 TINY = 1e-30
+HAS_AVX512_VNNI = getattr(torch.cpu, "_is_vnni_supported", bool)()
+# AVX2 adds each pair of products in 16 bits, with one factor shifted to be unsigned: 2 * 180 * 90 just fits.
+LARGEST = 127 if HAS_AVX512_VNNI else 90
 
 
 def quantize(x: Tensor, factor: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """x * factor as int8 times a scale, which is the same all along `dim`."""
-    scale = (x * factor).abs().amax(dim, keepdim=True).clamp(min=TINY) / 127
+    scale = (x * factor).abs().amax(dim, keepdim=True).clamp(min=TINY) / LARGEST
     return (x * factor * (1 / scale)).round().to(torch.int8), scale
 
 
@@ -32,8 +35,17 @@ def rescale(sums: Tensor, row_scale: Tensor, column_scale: Tensor, bias: Tensor 
     return (y if bias is None else y + bias).to(sums.dtype if sums.is_floating_point() else y.dtype)
 
 
+def integer_product(a8: Tensor, b8: Tensor) -> Tensor:
+    if HAS_AVX512_VNNI:  # without it, torch._int_mm is a plain loop
+        return torch._int_mm(a8, b8)
+    unsigned = (a8.view(torch.uint8) + LARGEST).contiguous()  # oneDNN takes the shift out again
+    b_scale, b_shift = torch.ones(1), torch.zeros(1, dtype=torch.int64)
+    plain_output = None, 1.0, 0, torch.float32, "none", [], ""  # no bias, scale, shift or activation
+    return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, LARGEST, b8.to_mkldnn(), b_scale, b_shift, *plain_output)
+
+
 def product(a8: Tensor, b8: Tensor, dtype: torch.dtype, *scales_and_bias: Tensor | None) -> Tensor:
-    sums = torch._int_mm(a8, b8)
+    sums = integer_product(a8, b8)
     # Lowered apart, since compiled code is three times as slow from int32 to bfloat16.
     return compiled(rescale)(sums if dtype == torch.float32 else sums.to(dtype), *scales_and_bias)
 
@@ -75,8 +87,7 @@ class Int8Linear(CachedLinear):
 
 
 def has_int8_instructions() -> bool:
-    """torch._int_mm is quick with AVX512-VNNI alone. Without, it is a plain loop."""
-    return getattr(torch.cpu, "_is_vnni_supported", bool)()
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def use_int8(model: GPT, dtype: torch.dtype) -> None:

@@ -394,7 +394,7 @@ def test_a_compiler_that_fails_costs_only_speed(tmp_path):
 
 
 @needs_cpp
-@pytest.mark.skipif(not fast.int8.has_int8_instructions(), reason="needs AVX512-VNNI")
+@pytest.mark.skipif(not fast.int8.has_int8_instructions(), reason="needs AVX2")
 @pytest.mark.parametrize(("architecture", "flags"), [("gpt2", ""), ("llama", "--use_peft --dtype bfloat16")])
 def test_int8_trains_nearly_alike_validates_exactly_and_resumes_bit_for_bit(architecture, flags, capsys):
     make_model(architecture)
@@ -408,3 +408,37 @@ def test_int8_trains_nearly_alike_validates_exactly_and_resumes_bit_for_bit(arch
     torch.testing.assert_close(
         saved_weights(train(f"{flags} --int8 true", "paused")), saved_weights(rounded), rtol=0, atol=0
     )
+
+
+@pytest.mark.skipif(not fast.int8.has_int8_instructions(), reason="needs AVX2")
+def test_integer_products_are_exact_in_any_layout_and_at_the_largest_values():
+    largest, generator = fast.int8.LARGEST, torch.Generator().manual_seed(0)
+    a, b = torch.randint(-largest, largest + 1, (2, 96, 96), generator=generator, dtype=torch.int8)
+    a[0], a[1], b[:, 0], b[:, 1] = largest, -largest, largest, -largest
+    for left, right in ((a, b), (a.T, b), (a, b.T), (a[:7], b)):
+        assert torch.equal(fast.int8.integer_product(left, right).long(), left.long() @ right.long())
+
+
+@pytest.mark.skipif(not fast.int8.has_int8_instructions(), reason="needs AVX2")
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({}, True),
+        ({"stored": {"int8": "auto"}}, True),  # a new run in a named folder
+        ({"steps": 10}, False),
+        ({"tokens": 100}, False),
+        ({"width": 64}, False),
+        ({"options": Options(dtype="float32")}, False),
+        ({"options": Options(compile="false")}, False),
+        ({"options": Options(int8="false")}, False),
+        ({"stored": {"format_version": 1}}, False),  # begun before the option existed
+        ({"stored": {"int8": "false"}}, False),
+        ({"stored": {"int8": "true"}, "steps": 10}, True),
+    ],
+)
+def test_auto_takes_int8_only_where_it_gains_and_a_run_keeps_its_choice(change, expected):
+    job = {"steps": 10**6, "tokens": 2000, "width": 768, "options": Options(), "stored": {}} | change
+    with torch.device("meta"):
+        model = GPT(GPTConfig(n_embd=job["width"], n_head=4))
+    recipe = Recipe(16, job["steps"], 1e-4, 0, "linear", 0, None, job["tokens"])
+    assert fast.wants_int8(model, cpu(), job["options"], recipe, job["stored"]) == expected
