@@ -68,7 +68,7 @@ def accelerate_inference(engine: Engine, options: DeviceOptions, criterion: Loss
     model, device = engine.model, engine.device
     if not device.is_mainstream:
         return engine
-    if is_bfloat16_cpu(device) and check.onednn(model, device):
+    if is_bfloat16_cpu(device) and check.frozen_linear("OneDNNLinear", onednn.OneDNNLinear, model, device):
         onednn.lay_out_weights(model)
     else:
         layers.cache_weights(model, device.dtype)
@@ -109,9 +109,18 @@ def with_fast_decoder(engine: Engine, options: DeviceOptions, checked: MaskedAtt
     if device.kind == "cpu":
         if not device.splits_model:  # there, memory matters more
             reuse_freed_memory()
+            speed_up_few_rows(engine.model, device)
         if check.cache(PooledCache, config, device):
             decoder = partial(decoder, cache=PooledCache)
     return replace(engine, decoder=decoder)
+
+
+def speed_up_few_rows(model: GPT, device: Device) -> None:
+    """The gain was measured with AVX2. With AVX-512, oneDNN has other kernels."""
+    is_quicker = device.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    fast = partial(onednn.FewRowsLinear, dtype=torch.float32)
+    if not device.any(not is_quicker) and check.frozen_linear("FewRowsLinear", fast, model, device):
+        onednn.use_for_few_rows(model)
 
 
 def is_bfloat16_cpu(device: Device) -> bool:

@@ -19,7 +19,6 @@ from data import Batch, Example, Layout
 from device import Device
 from fast.int8 import Int8Linear
 from fast.layers import CachedLinear
-from fast.onednn import OneDNNLinear
 from inference.kv_cache import KVCache
 from loss import CrossEntropy, MaskedAttention
 from model import GPT, Activation, GPTConfig, Layer, Norm, Rotate
@@ -149,10 +148,10 @@ def int8(model: GPT, device: Device) -> bool:
 
 
 @torch.no_grad()
-def onednn(model: GPT, device: Device) -> bool:
+def frozen_linear(name: str, fast: Callable[[nn.Linear], nn.Module], model: GPT, device: Device) -> bool:
     plain = trial_linear(device, model.config.n_embd, 64).to(device.dtype)
     x = noise(device, 3, model.config.n_embd)
-    return agrees("OneDNNLinear", device, lambda make: [make(plain)(x)], OneDNNLinear, lambda layer: layer)
+    return agrees(name, device, lambda make: [make(plain)(x)], fast, lambda layer: layer)
 
 
 @torch.no_grad()

@@ -73,7 +73,7 @@ class LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, working: Tensor) -> Tensor:
         x = x.to(working.dtype)
-        ctx.save_for_backward(x)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None)
         ctx.weight, ctx.working = weight, working
         return F.linear(x, working, None if bias is None else bias.to(x.dtype))
 
@@ -82,7 +82,8 @@ class LinearFunction(torch.autograd.Function):
         (x,), dy = ctx.saved_tensors, gradients[0].flatten(0, -2)
         if ctx.needs_input_grad[1]:
             add_weight_gradient(ctx.weight, dy, x.flatten(0, -2))
-        return (dy @ ctx.working).view_as(x), None, dy.sum(dim=0) if ctx.needs_input_grad[2] else None, None
+        dx = (dy @ ctx.working).unflatten(0, gradients[0].shape[:-1])
+        return dx, None, dy.sum(dim=0) if ctx.needs_input_grad[2] else None, None
 
 
 class DirectEmbedding(nn.Embedding):

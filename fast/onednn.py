@@ -1,4 +1,8 @@
-"""Inference on a CPU: oneDNN lays out a weight afresh for every product, which for a few rows is half of the work."""
+"""Products of the few rows that generation has, on a CPU, by calling oneDNN directly.
+
+In bfloat16, torch has it lay out the weight afresh for every product, which is half of the work. In float32, torch does
+not use it, and takes up to twice as long.
+"""
 
 from typing import Any
 
@@ -8,15 +12,15 @@ from torch import Tensor, nn
 from fast.layers import CachedLinear
 from model import GPT
 
-USUAL_ROWS = 64  # a hint; the layout serves any number
+FEW_ROWS = 64
 
 
 def lay_out(weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(weight.detach().bfloat16(), USUAL_ROWS)
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach().bfloat16(), FEW_ROWS)  # a hint: any number works
 
 
-def product(x: Tensor, laid_out: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x.bfloat16(), laid_out, bias, "none", [], "")
+def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x.to(weight.dtype), weight, bias, "none", [], "")
 
 
 class OneDNNLinear(nn.Module):
@@ -55,3 +59,18 @@ def lay_out_weights(model: GPT) -> None:
         layer: Any = model.get_submodule(name)
         is_head = name.startswith("lm_head")
         model.set_submodule(name, OneDNNHead(layer, torch.bfloat16) if is_head else OneDNNLinear(layer))
+
+
+class FewRowsLinear(CachedLinear):
+    """For float32. It reads the weight as it is, so it also serves a model that is being trained."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or x.numel() > FEW_ROWS * x.size(-1):
+            return super().forward(x)
+        return product(x, self.weight, self.bias)
+
+
+def use_for_few_rows(model: GPT) -> None:
+    layers: dict[str, Any] = dict(model.named_modules())
+    for name in [name for name, layer in layers.items() if type(layer) in (nn.Linear, CachedLinear)]:
+        model.set_submodule(name, FewRowsLinear(layers[name], torch.float32))

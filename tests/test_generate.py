@@ -69,6 +69,18 @@ def test_greedy_answers_equal_transformers_in_any_batch(tmp_path, family, monkey
     assert generate.generate(engine, prompts, PLAIN) == expected
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_few_rows_in_float32_give_transformers_logits_and_follow_the_weights(tmp_path, family):
+    peer, ids = save_model(tmp_path, family), torch.tensor([[5, 6, 7]])
+    model = load(tmp_path, replace(PLAIN, fast=False)).model
+    onednn.use_for_few_rows(model)
+    with torch.no_grad(), torch.profiler.profile() as trace:
+        torch.testing.assert_close(model(ids)[0], peer(ids).logits, atol=1e-4, rtol=1e-4)
+        model.lm_head.weight.zero_()
+        assert not model(ids)[0].any()
+    assert "mkldnn::_linear_pointwise" in {event.name for event in trace.events()}
+
+
 @pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN needs AVX-512 for bfloat16")
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_weights_laid_out_for_bfloat16_inference_give_transformers_logits(tmp_path, family):
