@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-JOB = "--init scratch --n_embd 1024 --batch_size 32 --max_steps 4 --val_size 8 --eval_interval 0 --max_new_tokens 1"
+JOB = "--init scratch --n_embd 1024 --batch_size 16 --max_steps 3 --val_size 8 --eval_interval 0 --max_new_tokens 1"
 TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 SPLITS = ["", "--parallel fsdp", "--tensor_parallel 2", "--pipeline_parallel 2"]
 

@@ -28,6 +28,15 @@ def llama(layers: int, heads: int, key_heads: int, width: int, hidden: int, voca
 SHAPES = {
     "gpt2": transformers.GPT2Config(),
     "smollm2-135m": llama(30, 9, 3, 576, 1536, 49152, max_position_embeddings=8192),
+    "gemma-3-270m": transformers.Gemma3TextConfig(
+        num_hidden_layers=18,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        hidden_size=640,
+        intermediate_size=2048,
+        vocab_size=262144,
+        sliding_window=512,
+    ),
     "llama-3.2-1b": llama(16, 32, 8, 2048, 8192, 128256, max_position_embeddings=131072, rope_parameters=LLAMA3_ROPE),
 }
 

@@ -39,6 +39,7 @@ parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("--peers", default="loop,trl+packing", help="see bench/peers.py")
 parser.add_argument("--warm_up", type=int, default=20, help="updates left out of the speed, at least 1")
 parser.add_argument("--twice", action="store_true", help="run each again, with warm compile caches")
+parser.add_argument("--exact", action="store_true", help="also time ours with --int8 false")
 parser.add_argument("--ranks", type=int, default=1, help="run under torchrun")
 ARGS, FLAGS = parser.parse_known_args()
 
@@ -74,8 +75,8 @@ def run(command: list[str], caches: Path, first_sign: Path | None = None) -> tup
         return started, first, time.time()
 
 
-def time_ours(folder: Path, caches: Path) -> Timing:
-    command = [str(ROOT / "finetune.py"), *FLAGS, "--output_dir", str(folder)]
+def time_ours(folder: Path, caches: Path, *more_flags: str) -> Timing:
+    command = [str(ROOT / "finetune.py"), *FLAGS, *more_flags, "--output_dir", str(folder)]
     started, first, ended = run(command, caches, folder / "metrics.jsonl")
     rows = [row for row in read_metrics(folder / "metrics.jsonl") if "lr" in row][ARGS.warm_up :]
     summary = json.loads((folder / "summary.json").read_text())
@@ -155,6 +156,9 @@ def main() -> None:
         print("| | examples/s | ms an update | our lead | first update, s | job, cold, s | warm, s | GiB | val loss |")
         print("|---" * 9 + "|")
         show("nanoSFT", ours, next(iter(again), None), ours, batch_size)
+        if ARGS.exact:
+            exact = time_ours(scratch / "exact", scratch / "exact-caches", "--int8", "false")
+            show("nanoSFT, exact", exact, None, ours, batch_size)
         for peer in filter(None, ARGS.peers.split(",")):
             try:
                 cold, *again = [time_peer(peer, job, val, scratch / f"{peer}{turn}", scratch / peer) for turn in turns]

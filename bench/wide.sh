@@ -1,32 +1,39 @@
 #!/usr/bin/env bash
 # Times jobs that nothing was tuned on, beside one peer: bash bench/wide.sh DATA_FOLDER PEER [finetune.py's flags]
-# The folder holds alpaca.parquet, gsm8k_train.jsonl and chats.json (ShareGPT conversations).
-data=$1 peer=$2 flags=("${@:3}")
+# The folder holds alpaca.parquet and gsm8k_train.jsonl. ONLY=PATTERN runs just the jobs whose names match.
+data=$1 peer=$2 flags=("${@:3}") bench=$(dirname "$0") made=$(mktemp -d)
+trap 'rm -rf "$made"' EXIT
 job() {
+    [[ $1 =~ ${ONLY:-.} ]] || return 0
     echo "== $1"
     [[ "${flags[*]} $*" == *--dataset\ * ]] || set -- "$@" --dataset "$data/alpaca.parquet"
-    python "$(dirname "$0")/train.py" --peers "$peer" --batch_size 8 "${flags[@]}" "${@:2}"
+    [[ -z $shape ]] || python "$bench/shapes.py" "$shape" "$made/$shape"
+    python "$bench/train.py" --peers "$peer" --batch_size 8 "${flags[@]}" "${@:2}" ${shape:+--init "$made/$shape"}
 }
-# Documents of at least 2,000 tokens, made of Alpaca's answers. They share no prefix.
-python - "$data" <<'PYTHON'
+# From Alpaca's text: documents of 2,000 tokens or more, chats of eight turns, and a system prompt of 500 tokens.
+python - "$data" "$made" <<'PYTHON'
 import sys
 import pandas as pd
 
-answers = pd.read_parquet(f"{sys.argv[1]}/alpaca.parquet").output
-documents = [" ".join(answers[start : start + 45]) for start in range(0, 9000, 45)]
-pd.DataFrame({"text": documents}).to_parquet(f"{sys.argv[1]}/documents.parquet")
+rows, made = pd.read_parquet(f"{sys.argv[1]}/alpaca.parquet")[:9000], sys.argv[2]
+documents = [" ".join(rows.output[start : start + 45]) for start in range(0, 9000, 45)]
+pd.DataFrame({"text": documents}).to_parquet(f"{made}/documents.parquet")
+exchanges = [{"human": ask, "assistant": answer} for ask, answer in zip(rows.instruction, rows.output)]
+chats = [exchanges[start : start + 8] for start in range(0, 1600, 8)]
+pd.DataFrame({"conversation": chats}).to_parquet(f"{made}/chats.parquet")
+rows[:200].assign(system=" ".join(documents[0].split()[:400])).to_parquet(f"{made}/system.parquet")
 PYTHON
 job "GSM8K" --dataset "$data/gsm8k_train.jsonl"
-job "chats" --dataset "$data/chats.json"
-job "long documents" --dataset "$data/documents.parquet" --init HuggingFaceTB/SmolLM2-135M --batch_size 1 --val_dataset sample
-peer=trl+malloc,loop+malloc job "batch 1" --batch_size 1  # one example cannot be packed
-job "batch 8"
+job "long chats" --dataset "$made/chats.parquet" --batch_size 2
+job "long system prompt" --dataset "$made/system.parquet" --batch_size 4
+job "long documents" --dataset "$made/documents.parquet" --init HuggingFaceTB/SmolLM2-135M --batch_size 1 --val_dataset sample
+peer=loop+malloc job "batch 1" --batch_size 1  # one example cannot be packed, and this peer is the quickest there
 job "padded" --layout padded
 job "dropout" --dropout 0.1
 job "gradient checkpointing" --gradient_checkpointing
-job "LoRA" --use_peft
-python "$(dirname "$0")/shapes.py" llama-3.2-1b "$data/llama"
-job "LoRA on Llama-3.2-1B's shape" --use_peft --init "$data/llama" --context_length 1024
+job "QLoRA" --init HuggingFaceTB/SmolLM2-135M --use_peft --quantize nf4
+shape=gemma-3-270m job "Gemma 3 270M's shape" --context_length 1024
+shape=llama-3.2-1b job "LoRA on Llama-3.2-1B's shape" --use_peft --context_length 1024
 peer=loop+malloc  # the only one that bench/peers.py runs on several ranks
 job "DDP" --ranks 2
 job "FSDP" --ranks 2 --parallel fsdp
