@@ -51,6 +51,7 @@ def accelerate(
     has_whole_layers = not device.splits_model or (options.parallel == "ddp" and options.tensor_parallel == 1)
     if has_whole_layers and check.linear(model, device):
         layers.cache_weights(model, device.dtype, optimizer)
+        speed_up_few_rows(model, device)
     is_compiled = is_worth_compiling(model, device, options, recipe)
     if is_compiled:
         check.swap_elementwise(model, device, fused_classes() if has_triton(device, options) else compiled.CLASSES)
@@ -72,6 +73,7 @@ def accelerate_inference(engine: Engine, options: DeviceOptions, criterion: Loss
         onednn.lay_out_weights(model)
     else:
         layers.cache_weights(model, device.dtype)
+        speed_up_few_rows(model, device)
     if criterion:
         accelerate_loss(criterion, options)
     elif is_bfloat16_cpu(device):  # with the many rows of a loss, unpacking is quicker
@@ -109,7 +111,6 @@ def with_fast_decoder(engine: Engine, options: DeviceOptions, checked: MaskedAtt
     if device.kind == "cpu":
         if not device.splits_model:  # there, memory matters more
             reuse_freed_memory()
-            speed_up_few_rows(engine.model, device)
         if check.cache(PooledCache, config, device):
             decoder = partial(decoder, cache=PooledCache)
     return replace(engine, decoder=decoder)
@@ -117,7 +118,8 @@ def with_fast_decoder(engine: Engine, options: DeviceOptions, checked: MaskedAtt
 
 def speed_up_few_rows(model: GPT, device: Device) -> None:
     """The gain was measured with AVX2. With AVX-512, oneDNN has other kernels."""
-    is_quicker = device.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    is_avx2 = device.kind == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    is_quicker = is_avx2 and device.dtype == torch.float32 and not device.splits_model
     fast = partial(onednn.FewRowsLinear, dtype=torch.float32)
     if not device.any(not is_quicker) and check.frozen_linear("FewRowsLinear", fast, model, device):
         onednn.use_for_few_rows(model)

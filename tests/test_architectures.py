@@ -13,6 +13,7 @@ from tiny import (
     logits_of,
     make_model,
     make_rows,
+    needs_transformers_5,
     options_for,
     plain_loop,
     reload,
@@ -171,7 +172,7 @@ def test_the_harmless_keys_of_published_configs_are_accepted(architecture, notes
     [
         ("mixtral", "mixture of experts"),
         ("qwen3_moe", "mixture of experts"),
-        ("qwen3_5", "linear attention"),
+        pytest.param("qwen3_5", "linear attention", marks=needs_transformers_5),
         ("mamba2", "linear attention"),
         ("qwen2_vl", "images"),
         ("gemma2", "architecture"),

@@ -232,6 +232,7 @@ for where, dtype in (("cpu", "float32"), ("qaic", "float32"), ("qaic", "float16"
 """
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="the stand-in needs a newer torch")
 def test_qaic_answers_like_the_cpu(tmp_path):
     save_model(tmp_path, "llama")
     environment = os.environ | {"PYTHONPATH": f"{ROOT / 'tests' / 'qaic'}{os.pathsep}{ROOT}"}

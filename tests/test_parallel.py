@@ -177,6 +177,13 @@ def test_what_the_ranks_cannot_do_is_refused(flags, kind, ranks, message):
         choose_parallelism(device, options_for(flags))
 
 
+def test_a_pipeline_is_refused_on_a_torch_whose_own_is_broken(monkeypatch):
+    options = options_for(PP)
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.9.1"))
+    with pytest.raises(UserError, match="needs torch 2.10"):
+        choose_parallelism(SimpleNamespace(is_mainstream=True, world_size=2), options)
+
+
 def test_a_split_that_the_model_does_not_allow_is_refused():
     mesh = SimpleNamespace(size=lambda: 4, get_group=lambda: None, get_local_rank=lambda: 0)
     with pytest.raises(UserError, match="--tensor_parallel 4 .* would work: 2, 3, 6$"):

@@ -8,7 +8,19 @@ import peft
 import pytest
 import torch
 import transformers
-from tiny import launch, load_engine, logged, logits_of, make_model, make_rows, options_for, plain_loop, reload, train
+from tiny import (
+    OWN_DTYPE,
+    launch,
+    load_engine,
+    logged,
+    logits_of,
+    make_model,
+    make_rows,
+    options_for,
+    plain_loop,
+    reload,
+    train,
+)
 
 import export
 import score
@@ -24,7 +36,7 @@ QLORA = "--use_peft --quantize nf4"
 def their_4bit(folder="base", **settings):
     settings = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"} | settings
     config = transformers.BitsAndBytesConfig(**settings)
-    return exact(transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config))
+    return exact(transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, **OWN_DTYPE))
 
 
 def exact(model):

@@ -166,5 +166,6 @@ def test_two_ranks_give_the_figures_of_one(run):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     done = subprocess.run([*torchrun, ROOT / "score.py", *flags.split()], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == pytest.approx(alone, rel=1e-5) and alone["hits@10"] == 1
+    (figures,) = [json.loads(line) for line in done.stdout.splitlines() if "{" in line]  # torch 2.9's gloo prints too
+    assert figures == pytest.approx(alone, rel=1e-5) and alone["hits@10"] == 1
     assert read_rows() == read_rows("alone.jsonl")

@@ -28,10 +28,16 @@ ARCHITECTURES = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
 RECIPE = "--batch_size 4 --max_steps 4 --learning_rate 1e-3 --schedule constant --warmup_steps 0"
 CHECKS = "--val_size 3 --eval_interval 0 --max_new_tokens 2"
 COMMON = f"--init base --device cpu --dtype float32 {RECIPE} {CHECKS}".split()
+# `make floors` has older libraries than some references and the qaic stand-in need.
+HAS_TRANSFORMERS_5 = int(transformers.__version__.split(".")[0]) >= 5
+OWN_DTYPE = {} if HAS_TRANSFORMERS_5 else {"torch_dtype": "auto"}
+needs_transformers_5 = pytest.mark.skipif(not HAS_TRANSFORMERS_5, reason="its reference is transformers 5")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def make_model(architecture="gpt2", folder="base", chat_template=None, **settings):
+    if "rope_parameters" in settings and not HAS_TRANSFORMERS_5:
+        pytest.skip("transformers 4 ignores rope_parameters")
     sizes = {"vocab_size": make_tokenizer(Path(folder), chat_template), "initializer_range": 0.1}
     sizes["eos_token_id"] = sizes["bos_token_id"] = sizes["vocab_size"] - 3
     if architecture == "gpt2":
@@ -70,6 +76,8 @@ def make_rows(count=13, path="rows.jsonl", seed=0):
 
 def words_for(flags):
     """A second --dataset would add to the first, so the usual one is given only if `flags` has none."""
+    if torch.__version__ < "2.10" and ("--pipeline_parallel" in flags or "qaic" in flags):
+        pytest.skip("pipelines and the qaic stand-in need a newer torch")
     return [*COMMON, *flags.split(), *([] if "--dataset" in flags.split() else ["--dataset", "rows.jsonl"])]
 
 
@@ -111,7 +119,7 @@ def saved_weights(run):
 
 
 def reload(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **OWN_DTYPE)
     assert not any(report.values()), report
     return model
 
