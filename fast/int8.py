@@ -40,7 +40,7 @@ def integer_product(a8: Tensor, b8: Tensor) -> Tensor:
         return torch._int_mm(a8, b8)
     unsigned = (a8.view(torch.uint8) + LARGEST).contiguous()  # oneDNN takes the shift out again
     b_scale, b_shift = torch.ones(1), torch.zeros(1, dtype=torch.int64)
-    plain_output = None, 1.0, 0, torch.float32, "none", [], ""  # no bias, scale, shift or activation
+    plain_output: tuple = None, 1.0, 0, torch.float32, "none", [], ""  # no bias, scale, shift or activation
     return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, LARGEST, b8.to_mkldnn(), b_scale, b_shift, *plain_output)
 
 
