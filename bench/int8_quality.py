@@ -13,7 +13,7 @@ from pathlib import Path
 
 FINETUNE = Path(__file__).resolve().parent.parent / "finetune.py"
 MODELS = {"GPT-2": "gpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M"}
-TUNINGS = {"in full": "", "LoRA": "--use_peft"}
+TUNINGS = {"in full": "", "LoRA": "--use_peft", "QLoRA": "--use_peft --quantize nf4"}
 TASKS = {
     "Alpaca": "alpaca.parquet --max_steps 24 --batch_size 8 --val_size 48 --max_new_tokens 1",
     "GSM8K": "gsm8k_train.jsonl --max_steps 24 --batch_size 2 --val_size 16 --max_new_tokens 1",

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from data import Batch, Example, Layout
 from device import Device
-from fast.int8 import Int8Linear
+from fast.int8 import layers_in, twin_of
 from fast.layers import CachedLinear
 from inference.kv_cache import KVCache
 from loss import CrossEntropy, MaskedAttention
@@ -138,13 +138,12 @@ def linear(model: GPT, device: Device) -> bool:
 
 def int8(model: GPT, device: Device) -> bool:
     """On copies of the first block's layers, so that every form that training needs is compiled now."""
-    plain = [copy.deepcopy(layer) for layer in model.transformer.h[0].modules() if type(layer) is nn.Linear]
+    plain = [copy.deepcopy(layer) for layer in layers_in(model.transformer.h[0]).values()]
 
     def run(make: Callable[[nn.Linear], nn.Module]) -> list[Tensor]:
         return [x for one in plain for x in with_gradients(device, make(one), noise(device, 250, one.in_features))]
 
-    make_int8 = partial(Int8Linear, dtype=device.dtype)
-    return bool(plain) and agrees("Int8Linear", device, run, make_int8, lambda layer: layer, torch.int8)
+    return agrees("Int8Linear", device, run, partial(twin_of, dtype=device.dtype), lambda layer: layer, torch.int8)
 
 
 @torch.no_grad()

@@ -3,6 +3,8 @@
 Each factor is rounded to int8 with one scale for each row or column that its product does not sum over.
 """
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from fast.compiled import compiled
 from fast.layers import CachedLinear
 from model import GPT
+from pretrained.quantize import Linear4bit, bitsandbytes
 
 TINY = 1e-30
 HAS_AVX512_VNNI = getattr(torch.cpu, "_is_vnni_supported", bool)()
@@ -51,16 +54,21 @@ def product(a8: Tensor, b8: Tensor, dtype: torch.dtype, *scales_and_bias: Tensor
 
 
 class Int8Function(torch.autograd.Function):
-    """The backward pass reuses the rounded x and weight, so it is the gradient of what the forward pass computed."""
+    """The backward pass reuses the rounded x and weight, so it is the gradient of what the forward pass computed.
+
+    Given `unpack`, it rounds the weight again, since keeping it would triple the memory of a 4-bit base."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, unpack: Callable | None) -> Tensor:
         x, weight, bias = x.detach(), weight.detach(), None if bias is None else bias.detach()
         balance = compiled(balance_of)(x, weight)  # (1, in)
         x8, x_scale = compiled(quantize)(x, 1 / balance, 1)  # (tokens, in), (tokens, 1)
         w8, w_scale = compiled(quantize)(weight, balance, 1)  # (out, in), (out, 1)
         w_scale = w_scale.view(1, -1).detach()
-        ctx.save_for_backward(x8 if ctx.needs_input_grad[1] else None, x_scale, w8, w_scale, balance)
+        ctx.save_for_backward(
+            x8 if ctx.needs_input_grad[1] else None, x_scale, None if unpack else w8, w_scale, balance
+        )
+        ctx.unpack = unpack
         return product(x8, w8.T, x.dtype, x_scale, w_scale, bias)
 
     @staticmethod
@@ -68,22 +76,50 @@ class Int8Function(torch.autograd.Function):
         dy, (x8, x_scale, w8, w_scale, balance) = gradients[0].contiguous().detach(), ctx.saved_tensors
         dx = d_weight = None
         if ctx.needs_input_grad[0]:
+            w8 = compiled(quantize)(ctx.unpack(), balance, 1)[0] if ctx.unpack else w8
             dy8, scale = compiled(quantize)(dy, w_scale, 1)
             dx = product(dy8, w8, dy.dtype, scale, 1 / balance, None)
         if ctx.needs_input_grad[1]:
             dy8, scale = compiled(quantize)(dy, x_scale, 0)
             d_weight = product(dy8.T, x8, torch.float32, scale.view(-1, 1).detach(), balance, None)
-        return dx, d_weight, dy.sum(dim=0) if ctx.needs_input_grad[2] else None
+        return dx, d_weight, dy.sum(dim=0) if ctx.needs_input_grad[2] else None, None
+
+
+def int8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, unpack: Callable | None = None) -> Tensor:
+    y = Int8Function.apply(x.flatten(0, -2), weight, bias, unpack)
+    return y if x.dim() == 2 else y.unflatten(0, x.shape[:-1])
+
+
+def is_exact(layer: nn.Module, x: Tensor) -> bool:
+    """Validation and generation take the exact products. So does a single row, which would be compiled anew."""
+    return not layer.training or x.numel() == x.size(-1)
 
 
 class Int8Linear(CachedLinear):
-    """Validation and generation take the exact products."""
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) if is_exact(self, x) else int8_linear(x.to(self.copy.dtype), self.weight, self.bias)
+
+
+class Int8Linear4bit(Linear4bit):
+    def unpack(self) -> Tensor:
+        return bitsandbytes().functional.dequantize_4bit(self.weight, self.state).detach()
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.training or x.numel() == x.size(-1):  # one row would be compiled anew
+        if is_exact(self, x):
             return super().forward(x)
-        y = Int8Function.apply(x.flatten(0, -2).to(self.copy.dtype), self.weight, self.bias)
-        return y if x.dim() == 2 else y.unflatten(0, x.shape[:-1])
+        return int8_linear(x.to(self.state.dtype), self.unpack(), self.bias, self.unpack)
+
+
+def layers_in(blocks: nn.Module) -> dict[str, Any]:
+    return {name: layer for name, layer in blocks.named_modules() if type(layer) in (nn.Linear, Linear4bit)}
+
+
+def twin_of(layer: Any, dtype: torch.dtype) -> nn.Module:
+    if isinstance(layer, nn.Linear):
+        return Int8Linear(layer, dtype)
+    twin = copy.copy(layer)
+    twin.__class__ = Int8Linear4bit
+    return twin
 
 
 def has_int8_instructions() -> bool:
@@ -91,6 +127,5 @@ def has_int8_instructions() -> bool:
 
 
 def use_int8(model: GPT, dtype: torch.dtype) -> None:
-    for name, layer in list(model.transformer.h.named_modules()):
-        if type(layer) is nn.Linear:
-            model.transformer.h.set_submodule(name, Int8Linear(layer, dtype))
+    for name, layer in layers_in(model.transformer.h).items():
+        model.transformer.h.set_submodule(name, twin_of(layer, dtype))

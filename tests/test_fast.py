@@ -395,7 +395,10 @@ def test_a_compiler_that_fails_costs_only_speed(tmp_path):
 
 @needs_cpp
 @pytest.mark.skipif(not fast.int8.has_int8_instructions(), reason="needs AVX2")
-@pytest.mark.parametrize(("architecture", "flags"), [("gpt2", ""), ("llama", "--use_peft --dtype bfloat16")])
+@pytest.mark.parametrize(
+    ("architecture", "flags"),
+    [("gpt2", ""), ("llama", "--use_peft --dtype bfloat16"), ("qwen2", "--use_peft --quantize nf4 --merge true")],
+)
 def test_int8_trains_nearly_alike_validates_exactly_and_resumes_bit_for_bit(architecture, flags, capsys):
     make_model(architecture)
     make_rows()

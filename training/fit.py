@@ -124,8 +124,6 @@ def check_quantize(options: DeviceOptions, device: Device) -> None:
             "a 4-bit base (--quantize) cannot be split by --parallel fsdp, --tensor_parallel or --pipeline_parallel; "
             "drop those, and each rank holds all of it"
         )
-    if options.int8 == "true":
-        raise UserError("--int8 does not apply to a 4-bit base (--quantize); drop one of them")
     if device.kind == "qaic":
         raise UserError("bitsandbytes does not run on qaic; train the original model, without --quantize")
 
