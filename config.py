@@ -119,7 +119,7 @@ class DeviceOptions(Common):
     timeout: str = option("30m", FINETUNE + SCORE, "how long a rank waits for the others")
     fast: bool = option(True, EVERY, "false: plain torch only, with nothing from fast/")
     compile: Switch = option("auto", FINETUNE, "fused kernels; auto: if the job repays them")
-    int8: Switch = option("auto", FINETUNE, "training's matrix products in int8, on a CPU; auto: off")
+    int8: Switch = option("auto", FINETUNE, "training's matrix products in int8, on a CPU; auto: for long jobs")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,4 +1,4 @@
-"""The demo: GPT-2 on the bundled sample set, in about two minutes on two cores."""
+"""The demo: GPT-2 on the bundled sample set, in a minute and a half on two cores."""
 
 dataset = "sample"
 batch_size = 12
