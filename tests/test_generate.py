@@ -227,8 +227,9 @@ for where, dtype in (("cpu", "float32"), ("qaic", "float32"), ("qaic", "float16"
     sampling = replace(options, temperature=1, top_k=20, top_p=0.9, repetition_penalty=1.2)
     answers = [generate.generate(engine, prompts, each) for each in (options, sampling)]
     trie = candidates.answer_trie(engine.template, ["ab", "ac", "d"], "d")
-    rankings = [list(scores) for scores in candidates.rank(engine, prompts, trie, 256)]
-    print(ascii([answers[0], rankings]), ascii(answers[1]), sep='\\t')
+    ranked = candidates.rank(engine, prompts, trie, 256)
+    scores = [score for ranking in ranked for score in ranking.values()]
+    print(ascii([answers[0], [list(ranking) for ranking in ranked]]), ascii(answers[1]), *scores, sep='\\t')
 """
 
 
@@ -238,6 +239,7 @@ def test_qaic_answers_like_the_cpu(tmp_path):
     environment = os.environ | {"PYTHONPATH": f"{ROOT / 'tests' / 'qaic'}{os.pathsep}{ROOT}"}
     done = subprocess.run([sys.executable, "-c", ON_QAIC, tmp_path], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    on_cpu, on_qaic, in_float16 = done.stdout.splitlines()
-    assert on_cpu == on_qaic
-    assert on_cpu.split("\t")[0] == in_float16.split("\t")[0]  # rounding can move a random draw
+    on_cpu, on_qaic, in_float16 = (line.split("\t") for line in done.stdout.splitlines())
+    assert on_cpu[:2] == on_qaic[:2]
+    assert [*map(float, on_qaic[2:])] == pytest.approx([*map(float, on_cpu[2:])], rel=1e-5)
+    assert on_cpu[0] == in_float16[0]  # rounding can move a random draw
