@@ -21,6 +21,7 @@ from fast.attention_tiles import SDPATiles, TiledAttention
 from fast.decoding import DecodingGraphs
 from fast.graphs import GraphedLoss
 from fast.head import ChunkedCrossEntropy
+from fast.int8_head import Int8CrossEntropy
 from fast.pooled_cache import PooledCache
 from inference.decoder import Decoder
 from inference.engine import Engine
@@ -47,7 +48,9 @@ def accelerate(
     is_int8 = wants_int8(model, device, options, recipe, stored) and check.int8(model, device)
     if is_int8:
         int8.use_int8(model, device.dtype)
-        say("The blocks' matrix products are int8 in training. Validation and the saved model are exact.")
+        if check.int8_head(head := Int8CrossEntropy(device.dtype), model.config, device):
+            criterion.cross_entropy = head
+        say("Matrix products are int8 in training. Validation and the saved model are exact.")
     has_whole_layers = not device.splits_model or (options.parallel == "ddp" and options.tensor_parallel == 1)
     if has_whole_layers and check.linear(model, device):
         layers.cache_weights(model, device.dtype, optimizer)

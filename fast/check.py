@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from data import Batch, Example, Layout
 from device import Device
 from fast.int8 import layers_in, twin_of
+from fast.int8_head import LEAST_ROWS
 from fast.layers import CachedLinear
 from inference.kv_cache import KVCache
 from loss import CrossEntropy, MaskedAttention
@@ -120,6 +121,16 @@ def cross_entropy(fast: nn.Module, config: GPTConfig, device: Device) -> bool:
         return with_gradients(device, twin, head, noise(device, len(targets), 16), targets, scale)
 
     return agrees(type(fast).__name__, device, run, fast, CrossEntropy())
+
+
+def int8_head(fast: nn.Module, config: GPTConfig, device: Device) -> bool:
+    rows, vocab_size = LEAST_ROWS + 1, min(config.vocab_size, 5000)  # enough for the compiler to choose threads
+    head, targets = trial_linear(device, config.n_embd, vocab_size, bias=False), torch.arange(rows) % vocab_size
+
+    def run(twin: nn.Module) -> list[Tensor]:
+        return with_gradients(device, twin, head, noise(device, rows, config.n_embd), targets, torch.tensor(3.0))
+
+    return agrees(type(fast).__name__, device, run, fast, CrossEntropy(), torch.int8)
 
 
 def linear(model: GPT, device: Device) -> bool:

@@ -5,7 +5,7 @@ Each factor is rounded to int8 with one scale for each row or column that its pr
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,24 +27,25 @@ def quantize(x: Tensor, factor: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return (x * factor * (1 / scale)).round().to(torch.int8), scale
 
 
-def balance_of(x: Tensor, weight: Tensor) -> Tensor:
-    """A few input features are far larger than the rest. As in SmoothQuant, the weight takes over half of that."""
-    x_peaks, weight_peaks = (each.abs().amax(0, keepdim=True).float().clamp(min=1e-5) for each in (x, weight))
-    return (x_peaks / weight_peaks).sqrt()
-
-
 def rescale(sums: Tensor, row_scale: Tensor, column_scale: Tensor, bias: Tensor | None) -> Tensor:
     y = sums * row_scale * column_scale
-    return (y if bias is None else y + bias).to(sums.dtype if sums.is_floating_point() else y.dtype)
+    y = y if bias is None else y + bias
+    return sums.copy_(y) if sums.is_floating_point() else y
+
+
+def to_onednn(x: Tensor) -> Tensor:
+    """oneDNN transposes bytes five times as fast as torch does."""
+    return x.to_mkldnn() if x.is_contiguous() else torch._mkldnn_transpose(x.T.to_mkldnn(), 0, 1)
 
 
 def integer_product(a8: Tensor, b8: Tensor) -> Tensor:
     if HAS_AVX512_VNNI:  # without it, torch._int_mm is a plain loop
         return torch._int_mm(a8, b8)
-    unsigned = (a8.view(torch.uint8) + LARGEST).contiguous()  # oneDNN takes the shift out again
+    a8 = a8 if a8.is_contiguous() else to_onednn(a8).to_dense()
+    unsigned = a8.view(torch.uint8) + LARGEST  # oneDNN takes the shift out again
     b_scale, b_shift = torch.ones(1), torch.zeros(1, dtype=torch.int64)
     plain_output: tuple = None, 1.0, 0, torch.float32, "none", [], ""  # no bias, scale, shift or activation
-    return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, LARGEST, b8.to_mkldnn(), b_scale, b_shift, *plain_output)
+    return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, LARGEST, to_onednn(b8), b_scale, b_shift, *plain_output)
 
 
 def product(a8: Tensor, b8: Tensor, dtype: torch.dtype, *scales_and_bias: Tensor | None) -> Tensor:
@@ -53,36 +54,57 @@ def product(a8: Tensor, b8: Tensor, dtype: torch.dtype, *scales_and_bias: Tensor
     return compiled(rescale)(sums if dtype == torch.float32 else sums.to(dtype), *scales_and_bias)
 
 
-class Int8Function(torch.autograd.Function):
-    """The backward pass reuses the rounded x and weight, so it is the gradient of what the forward pass computed.
+class Rounded(NamedTuple):
+    """x and a weight in int8. The gradients reuse them, so they are those of the output that was computed."""
 
-    Given `unpack`, it rounds the weight again, since keeping it would triple the memory of a 4-bit base."""
+    x8: Tensor  # (tokens, in)
+    x_scale: Tensor  # (tokens, 1)
+    w8: Tensor  # (out, in)
+    w_scale: Tensor  # (1, out)
+    balance: Tensor  # (1, in): x was divided by it, and the weight multiplied
+
+    def output(self, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+        return product(self.x8, self.w8.T, dtype, self.x_scale, self.w_scale, bias)
+
+    def input_gradient(self, dy: Tensor) -> Tensor:
+        dy8, scale = compiled(quantize)(dy, self.w_scale, 1)
+        return product(dy8, self.w8, dy.dtype, scale, 1 / self.balance, None)
+
+    def weight_gradient(self, dy: Tensor) -> Tensor:
+        dy8, scale = compiled(quantize)(dy, self.x_scale, 0)
+        return product(dy8.T, self.x8, torch.float32, scale.view(-1, 1).detach(), self.balance, None)
+
+
+def round_both(x: Tensor, weight: Tensor) -> Rounded:
+    """A few input features are far larger than the rest. As in SmoothQuant, the weight takes over half of that."""
+    x_peaks, weight_peaks = (each.abs().amax(0, keepdim=True).float().clamp(min=1e-5) for each in (x, weight))
+    balance = (x_peaks / weight_peaks).sqrt()
+    w8, w_scale = quantize(weight, balance, 1)
+    return Rounded(*quantize(x, 1 / balance, 1), w8, w_scale.view(1, -1), balance)
+
+
+class Int8Function(torch.autograd.Function):
+    """Given `unpack`, the backward pass rounds the weight again: keeping it would triple a 4-bit base's memory."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, unpack: Callable | None) -> Tensor:
-        x, weight, bias = x.detach(), weight.detach(), None if bias is None else bias.detach()
-        balance = compiled(balance_of)(x, weight)  # (1, in)
-        x8, x_scale = compiled(quantize)(x, 1 / balance, 1)  # (tokens, in), (tokens, 1)
-        w8, w_scale = compiled(quantize)(weight, balance, 1)  # (out, in), (out, 1)
-        w_scale = w_scale.view(1, -1).detach()
+        rounded = compiled(round_both)(x.detach(), weight.detach())
+        x8, x_scale, w8, w_scale, balance = rounded
         ctx.save_for_backward(
             x8 if ctx.needs_input_grad[1] else None, x_scale, None if unpack else w8, w_scale, balance
         )
         ctx.unpack = unpack
-        return product(x8, w8.T, x.dtype, x_scale, w_scale, bias)
+        return rounded.output(x.dtype, None if bias is None else bias.detach())
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        dy, (x8, x_scale, w8, w_scale, balance) = gradients[0].contiguous().detach(), ctx.saved_tensors
-        dx = d_weight = None
-        if ctx.needs_input_grad[0]:
-            w8 = compiled(quantize)(ctx.unpack(), balance, 1)[0] if ctx.unpack else w8
-            dy8, scale = compiled(quantize)(dy, w_scale, 1)
-            dx = product(dy8, w8, dy.dtype, scale, 1 / balance, None)
-        if ctx.needs_input_grad[1]:
-            dy8, scale = compiled(quantize)(dy, x_scale, 0)
-            d_weight = product(dy8.T, x8, torch.float32, scale.view(-1, 1).detach(), balance, None)
-        return dx, d_weight, dy.sum(dim=0) if ctx.needs_input_grad[2] else None, None
+        dy, rounded = gradients[0].contiguous().detach(), Rounded(*ctx.saved_tensors)
+        needs_dx, needs_d_weight, needs_d_bias, _ = ctx.needs_input_grad
+        if needs_dx and ctx.unpack:
+            rounded = rounded._replace(w8=compiled(quantize)(ctx.unpack(), rounded.balance, 1)[0])
+        dx = rounded.input_gradient(dy) if needs_dx else None
+        d_weight = rounded.weight_gradient(dy) if needs_d_weight else None
+        return dx, d_weight, dy.sum(dim=0) if needs_d_bias else None, None
 
 
 def int8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, unpack: Callable | None = None) -> Tensor:
