@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fast.emulated import mm
 from fast.layers import add_weight_gradient, working_copy
 from pretrained.lora import TrainedRows
 from util import NO_LABEL, round_up
@@ -43,14 +44,14 @@ class ChunkedCrossEntropy(nn.Module):
             buffer = x.new_empty(rows, round_up(vocab_size, 64))  # matrix units want aligned rows
             dx, d_change, losses = torch.empty_like(x), None if change is None else torch.zeros_like(change), []
             for its_x, its_targets, its_dx in zip(x.split(rows), targets.split(rows), dx.split(rows), strict=True):
-                padded = torch.mm(its_x, matrix.T, out=buffer[: len(its_x), : len(matrix)])
+                padded = mm(its_x, matrix.T, out=buffer[: len(its_x), : len(matrix)])
                 logits = padded[:, :vocab_size]
                 if change is not None:
                     logits[:, head.ids] += its_x @ change.T.to(self.dtype)
                 losses.append(self.softmax_gradient(logits, its_targets, scale if training else None))
                 if not training:
                     continue
-                torch.mm(padded, matrix, out=its_dx)
+                mm(padded, matrix, out=its_dx)
                 if table.weight.requires_grad:
                     add_weight_gradient(table.weight, logits, its_x)
                 if change is not None and d_change is not None:

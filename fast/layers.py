@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fast.emulated import is_emulated, mm
 from loss import CentredHead, head_centre
 from model import GPT
 from util import round_up
@@ -22,7 +23,7 @@ def add_weight_gradient(weight: Tensor, dy: Tensor, x: Tensor) -> None:
     else:
         rows = max(1, 2**22 // grad.size(1))  # at a time, so that the product stays in the cache
         for its_grad, its_dy in zip(grad.split(rows), dy.T.split(rows), strict=True):
-            (its_grad.copy_ if is_first else its_grad.add_)(its_dy @ x)
+            (its_grad.copy_ if is_first else its_grad.add_)(mm(its_dy, x))
 
 
 def fill_working_copy(working: Tensor, weight: Tensor, centred: bool) -> Tensor:
@@ -63,7 +64,8 @@ class CachedLinear(nn.Module):
         return self.copy
 
     def forward(self, x: Tensor) -> Tensor:
-        return LinearFunction.apply(x, self.weight, self.bias, self.working()[: len(self.weight)])
+        y = LinearFunction.apply(x.flatten(0, -2), self.weight, self.bias, self.working()[: len(self.weight)])
+        return y if x.dim() == 2 else y.unflatten(0, x.shape[:-1])
 
     def extra_repr(self) -> str:
         return f"in_features={self.weight.size(1)}, out_features={len(self.weight)}"
@@ -75,15 +77,14 @@ class LinearFunction(torch.autograd.Function):
         x = x.to(working.dtype)
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None)
         ctx.weight, ctx.working = weight, working
-        return F.linear(x, working, None if bias is None else bias.to(x.dtype))
+        return mm(x, working.T, bias=None if bias is None else bias.to(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), dy = ctx.saved_tensors, gradients[0].flatten(0, -2)
+        (x,), dy = ctx.saved_tensors, gradients[0]
         if ctx.needs_input_grad[1]:
-            add_weight_gradient(ctx.weight, dy, x.flatten(0, -2))
-        dx = (dy @ ctx.working).unflatten(0, gradients[0].shape[:-1])
-        return dx, None, dy.sum(dim=0) if ctx.needs_input_grad[2] else None, None
+            add_weight_gradient(ctx.weight, dy, x)
+        return mm(dy, ctx.working), None, dy.sum(dim=0) if ctx.needs_input_grad[2] else None, None
 
 
 class DirectEmbedding(nn.Embedding):
@@ -107,9 +108,14 @@ class EmbeddingFunction(torch.autograd.Function):
         return None, None
 
 
+def gains_from_caching(layer: nn.Linear, dtype: torch.dtype) -> bool:
+    """A frozen layer's weight already has the dtype."""
+    return layer.weight.requires_grad or isinstance(layer, CentredHead) or is_emulated(layer.weight.device, dtype)
+
+
 def cache_weights(model: GPT, dtype: torch.dtype, optimizer: torch.optim.Optimizer | None = None) -> None:
     for name, module in list(model.named_modules()):
-        if isinstance(module, nn.Linear) and (module.weight.requires_grad or isinstance(module, CentredHead)):
+        if isinstance(module, nn.Linear) and gains_from_caching(module, dtype):
             model.set_submodule(name, CachedLinear(module, dtype))
         elif type(module) is nn.Embedding and module.weight.requires_grad:
             module.__class__ = DirectEmbedding
