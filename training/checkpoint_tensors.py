@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, groupby
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from device import DataParallel, Device
 from pretrained.tensor_files import write_safetensors
-from util import UserError
+from util import UserError, sync_to_disk
 
 PART_BYTES = 2**28  # a split model is written about this much at a time, since writing copies it on the host
 
@@ -26,10 +27,14 @@ def write_tensors(draft: Path, state: dict[str, Tensor], parallel: DataParallel)
 
 
 def write_whole(draft: Path, state: dict[str, Tensor], device: Device) -> None:
-    with device.failing_together():
-        for kind in ("weight", "mean", "square") if device.rank == 0 else ():  # the host holds one at a time
-            tensors = {name: x.detach().cpu() for name, x in state.items() if name.startswith(kind)}
-            write_safetensors(draft / f"{kind}s.safetensors", tensors)
+    def write(kind: str) -> Path:
+        path = draft / f"{kind}s.safetensors"
+        write_safetensors(path, {name: x.detach().cpu() for name, x in state.items() if name.startswith(kind)})
+        return path
+
+    kinds = ("weight", "mean", "square") if device.rank == 0 else ()  # the host holds one at a time
+    with device.failing_together(), ThreadPoolExecutor() as threads:
+        list(threads.map(sync_to_disk, map(write, kinds)))  # each file goes to the disk while the next is written
 
 
 def part_numbers(state: dict[str, Tensor]) -> dict[str, int]:
