@@ -73,9 +73,14 @@ class Loss(nn.Module):
         self.cross_entropy: nn.Module = CrossEntropy()
 
     def forward(self, batch: Batch, scale: float = 1.0) -> Tensor:
-        if batch.end is not None and len(batch.end) % self.attention.multiple:
-            batch = batch.filled(round_up(len(batch.end), self.attention.multiple), len(batch.rows))
+        batch = self.aligned(batch)
         return self.compute(batch, self.send(batch), torch.full((), scale, device=self.device.where))
+
+    def aligned(self, batch: Batch) -> Batch:
+        """Grown to a size that the attention takes."""
+        if batch.end is not None and len(batch.end) % self.attention.multiple:
+            return batch.filled(round_up(len(batch.end), self.attention.multiple), len(batch.rows))
+        return batch
 
     def send(self, batch: Batch) -> Tensor:
         """All of its arrays, in one copy."""

@@ -15,7 +15,7 @@ from data import Batch
 from loss import Loss
 from model import GPTConfig, causal_attention
 from pretrained.architectures import tensor_shapes
-from util import UserError, round_up
+from util import UserError
 
 MOST_BATCHES_A_STAGE = 16  # in one run of the schedule, which keeps a buffer for each micro-batch
 LABELLED_SHARE = 2 / 3  # of the tokens, roughly; only those go through the head
@@ -79,9 +79,9 @@ class Stage(nn.Module):
     def __init__(self, criterion: Loss, batches: list[Batch], scale: float) -> None:
         super().__init__()
         self.model = cast(Any, criterion.model)  # a SplitGPT
-        self.criterion, multiple = criterion, criterion.attention.multiple
+        self.criterion = criterion
         self.scale = torch.full((), scale, device=criterion.device.where)
-        self.batches = [b if b.end is None else b.filled(round_up(len(b.end), multiple), len(b.rows)) for b in batches]
+        self.batches = [criterion.aligned(batch) for batch in batches]
         self.shapes = [self.model.stream_shape(*batch.tokens.shape) for batch in self.batches]
         self.size = max(shape.numel() for shape in self.shapes)
 

@@ -107,8 +107,7 @@ class ColwiseLoRA(LoRALinear):
 
     def forward(self, x: Tensor) -> Tensor:
         for_base, x = gather(x, self.mesh, self.inputs)
-        up = (self.lora_B[:, None] * self.scale).flatten(1)[self.mine]
-        return self.base(for_base) + F.linear(F.linear(self.drop(x), self.lora_A), up)
+        return self.base(for_base) + F.linear(F.linear(self.drop(x), self.lora_A), self.up()[self.mine])
 
 
 class RowwiseLoRA(LoRALinear):
@@ -117,7 +116,7 @@ class RowwiseLoRA(LoRALinear):
 
     def forward(self, x: Tensor) -> Tensor:
         down = self.lora_A.chunk(self.mesh.size(), dim=1)[self.mesh.get_local_rank()]
-        update = F.linear(F.linear(self.drop(x), down), self.lora_B * self.scale[:, 0])
+        update = F.linear(F.linear(self.drop(x), down), self.up())
         return (self.base(x) + as_term(update, self.mesh)).redistribute(self.mesh, [self.stream]).to_local()
 
 
@@ -126,8 +125,7 @@ class SplitTrainedEmbedding(TrainedRows):
 
     def forward(self, x: Tensor) -> Tensor:
         change = (self.rows - self.frozen_rows) / self.base.mesh.size()  # every rank adds an equal term
-        is_trained, which = (x[..., None] == self.ids).float().max(dim=-1)
-        return self.base(x) + self.base.summed(F.embedding(which, change) * is_trained[..., None])
+        return self.base(x) + self.base.summed(self.look_up(x, change))
 
 
 class SplitTrainedHead(TrainedRows):

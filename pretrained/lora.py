@@ -28,11 +28,14 @@ class LoRALinear(nn.Module):
         self.lora_B = nn.Parameter(up.to(base.weight.device))  # (out, rank)
         self.scale = scale.to(base.weight.device)  # (out, parts, 1): zero where a row is not that part's
 
+    def up(self) -> Tensor:
+        """(out, parts * rank): every part's B, scaled, as one block-diagonal matrix."""
+        return (self.lora_B[:, None] * self.scale).flatten(1)
+
     def forward(self, x: Tensor) -> Tensor:
         flat = x.flatten(0, -2)
         y = self.base(flat)
-        block_diagonal = (self.lora_B[:, None] * self.scale).flatten(1).to(y.dtype)  # (out, parts * rank)
-        y.addmm_(F.linear(self.drop(flat), self.lora_A), block_diagonal.T)
+        y.addmm_(F.linear(self.drop(flat), self.lora_A), self.up().to(y.dtype).T)
         return y.unflatten(0, x.shape[:-1])
 
 
@@ -49,8 +52,12 @@ class TrainedRows(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.is_floating_point():
             return self.base(x).index_add_(-1, self.ids, F.linear(x, self.change()))
-        is_trained, which = (x[..., None] == self.ids).float().max(dim=-1)
-        return self.base(x) + F.embedding(which, self.change()) * is_trained[..., None]
+        return self.base(x) + self.look_up(x, self.change())
+
+    def look_up(self, tokens: Tensor, rows: Tensor) -> Tensor:
+        """Each trained token's row, and zeros for any other token."""
+        is_trained, which = (tokens[..., None] == self.ids).float().max(dim=-1)
+        return F.embedding(which, rows) * is_trained[..., None]
 
 
 def adapt(model: GPT, layer: str, adapter: Adapter) -> None:
