@@ -20,6 +20,7 @@ import torch
 
 from config import Options
 from corpus.open import open_datasets
+from corpus.report import first_example
 from data import Loader
 from device import Device, scale_grads
 from inference.engine import Engine
@@ -43,7 +44,7 @@ from training.settings import describe_run
 from training.sinks import check_trackers
 from training.stop import Stopper, outlive_the_console
 from training.validate import Validator, check_validation
-from util import short_errors
+from util import say, short_errors
 
 
 def finetune(options: Options, device: Device, run: RunFolder, stopper: Stopper) -> dict[str, Any]:
@@ -54,6 +55,7 @@ def finetune(options: Options, device: Device, run: RunFolder, stopper: Stopper)
         weights, tokenizer = open_pretrained(options.init or "gpt2", options)
         parallel.plan(weights.config)
         data = open_datasets(options, tokenizer, context_of(weights.config, options))
+        say(first_example(data.train, data.template))
         test_sets = open_test_sets(options, data)
         weights = with_adapter(weights, options, data.template)
     options = replace(options, quantize=weights.quantize)  # a model or an adapter can bring its own

@@ -34,7 +34,7 @@ else:
 table = pandas.read_parquet(sys.argv[1])
 rows = [(encode(text), encode(output)) for text, output in zip(table["text"], table["output"])]
 """
-# All that finetune.py does with its data before the first update.
+# How finetune.py opens a prepared folder.
 OPEN_FOR_TRAINING = """
 import sys, time, config, corpus.open
 from pretrained.tokenizer import load_tokenizer

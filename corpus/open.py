@@ -9,7 +9,7 @@ import numpy as np
 
 from config import DataOptions
 from corpus.folder import Prepared, changed_file, describe, read_folder, read_meta, settings_of, source_files
-from corpus.report import first_example, summary, why_no_validation
+from corpus.report import summary, why_no_validation
 from corpus.sources import DATA_FOLDER, Source, find_source, is_prepared, lock_on, named_set
 from corpus.split import PreparedSplit, digest, join
 from corpus.write import DEFAULT_VAL_SIZE, label_splits, read_splits, template_for, write_folder
@@ -181,9 +181,7 @@ def open_datasets(options: DataOptions, tokenizer: Tokenizer, context_length: in
             raise UserError(
                 f"{data.name} has another template than the other sets; give the --template and --system to use"
             )
-    val = validation_sets(found, train, options)
-    say(first_example(train, template))
-    return Datasets(train, val, template, context_length)
+    return Datasets(train, validation_sets(found, train, options), template, context_length)
 
 
 def open_for_scoring(options: DataOptions, tokenizer: Tokenizer, context_length: int) -> tuple[PreparedSplit, Template]:

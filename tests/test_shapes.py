@@ -20,9 +20,10 @@ from config import DataOptions
 from corpus.examples import read_examples
 from corpus.labels import Labeller
 from corpus.open import open_datasets
+from corpus.report import first_example
 from pretrained.template import load_template
 from pretrained.tokenizer import load_tokenizer
-from util import UserError
+from util import UserError, say
 
 CASES = Path(__file__).parent / "cases"
 END = "<|im_end|>"
@@ -146,7 +147,8 @@ def test_a_document_that_ends_with_the_stop_token_has_it_once():
 
 
 def test_the_example_shown_tells_tokens_from_text_and_spells_out_escape_codes(capsys):
-    opened([{"instruction": f"\x1b[2Jhi{END}", "output": "ok"}])
+    data = opened([{"instruction": f"\x1b[2Jhi{END}", "output": "ok"}])
+    say(first_example(data.train, data.template))
     said = capsys.readouterr().err
     assert f"\\x1b[2Jhi\\{END}{END}\n<|im_start|>assistant\n[[ok{END}]]" in said
     assert "1 rows spell a control token" in said and "\x1b" not in said
