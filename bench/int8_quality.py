@@ -11,7 +11,14 @@ import sys
 from itertools import product
 from pathlib import Path
 
-FINETUNE = Path(__file__).resolve().parent.parent / "finetune.py"
+# These batches are small, so that the table takes hours and not days. They get the int8 head all the same.
+FINETUNE = f"""
+import runpy, sys
+sys.path.insert(0, {str(Path(__file__).resolve().parent.parent)!r})
+import fast
+fast.int8_head.LEAST_ROWS = 2
+runpy.run_module("finetune", run_name="__main__")
+"""
 MODELS = {"GPT-2": "gpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M"}
 TUNINGS = {"in full": "", "LoRA": "--use_peft", "QLoRA": "--use_peft --quantize nf4"}
 TASKS = {
@@ -25,7 +32,7 @@ VARIANTS = {"exact": "--int8 false", "another seed": "--int8 false --seed 1", "i
 
 def result(data: str, folder: Path, flags: str) -> str:
     words = f"--dataset {data}/{flags} --eval_interval 0 --output_dir {folder}".split()
-    subprocess.run([sys.executable, str(FINETUNE), *words], check=True, capture_output=True)
+    subprocess.run([sys.executable, "-c", FINETUNE, *words], check=True, capture_output=True)
     after = json.loads((folder / "summary.json").read_text())["after"]
     return f"{after['val_loss']:.4f}" + (f", F1 {after['f1']:.3f}" if "f1" in after else "")
 

@@ -40,6 +40,7 @@ parser.add_argument("--peers", default="loop,trl+packing", help="see bench/peers
 parser.add_argument("--warm_up", type=int, default=20, help="updates left out of the speed, at least 1")
 parser.add_argument("--twice", action="store_true", help="run each again, with warm compile caches")
 parser.add_argument("--exact", action="store_true", help="also time ours with --int8 false")
+parser.add_argument("--caches", type=Path, help="a folder that keeps our compile caches, which otherwise start cold")
 parser.add_argument("--ranks", type=int, default=1, help="run under torchrun")
 ARGS, FLAGS = parser.parse_known_args()
 
@@ -150,14 +151,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         turns = range(1 + ARGS.twice)
-        ours, *again = [time_ours(scratch / f"ours{turn}", scratch / "caches") for turn in turns]
+        ours, *again = [time_ours(scratch / f"ours{turn}", ARGS.caches or scratch / "caches") for turn in turns]
         job, val = write_job(scratch / "ours0", scratch)
         batch_size = json.loads(job.read_text())["batch_size"]
         print("| | examples/s | ms an update | our lead | first update, s | job, cold, s | warm, s | GiB | val loss |")
         print("|---" * 9 + "|")
         show("nanoSFT", ours, next(iter(again), None), ours, batch_size)
-        if ARGS.exact:
-            exact = time_ours(scratch / "exact", scratch / "exact-caches", "--int8", "false")
+        if ARGS.exact and json.loads(job.read_text())["int8"] == "true":
+            exact = time_ours(scratch / "exact", ARGS.caches or scratch / "exact-caches", "--int8", "false")
             show("nanoSFT, exact", exact, None, ours, batch_size)
         for peer in filter(None, ARGS.peers.split(",")):
             try:

@@ -27,13 +27,13 @@ job "GSM8K" --dataset "$data/gsm8k_train.jsonl"
 job "long chats" --dataset "$made/chats.parquet" --batch_size 2
 job "long system prompt" --dataset "$made/system.parquet" --batch_size 4
 job "long documents" --dataset "$made/documents.parquet" --init HuggingFaceTB/SmolLM2-135M --batch_size 1 --val_dataset sample
-peer=loop+malloc job "batch 1" --batch_size 1  # one example cannot be packed, and this peer is the quickest there
+peer=loop+malloc job "batch 1" --batch_size 1 --int8 false  # one example cannot be packed, and this peer is the quickest there
 job "padded" --layout padded
 job "dropout" --dropout 0.1
 job "gradient checkpointing" --gradient_checkpointing
-job "QLoRA" --init HuggingFaceTB/SmolLM2-135M --use_peft --quantize nf4
 shape=gemma-3-270m job "Gemma 3 270M's shape" --context_length 1024
-shape=llama-3.2-1b job "LoRA on Llama-3.2-1B's shape" --use_peft --context_length 1024
-peer=loop+malloc  # the only one that bench/peers.py runs on several ranks
-job "DDP" --ranks 2
-job "FSDP" --ranks 2 --parallel fsdp
+shape=llama-3.2-1b job "LoRA on Llama-3.2-1B's shape" --use_peft --context_length 1024 --batch_size 6
+peer=loop+malloc  # the only one that bench/peers.py runs on several ranks, or in float16 on a CPU
+job "DDP" --ranks 2 --batch_size 16
+job "FSDP" --ranks 2 --batch_size 16 --parallel fsdp --int8 false
+job "float16" --dtype float16 --batch_size 1 --max_steps 2 --warm_up 1 --int8 false --compile false

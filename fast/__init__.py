@@ -25,11 +25,15 @@ from fast.int8_head import Int8CrossEntropy
 from fast.pooled_cache import PooledCache
 from inference.decoder import Decoder
 from inference.engine import Engine
+from inference.memory import may_use_int8
 from loss import Loss, MaskedAttention
 from model import GPT
 from pretrained.architectures import tensor_shapes
 from training.recipe import Recipe
 from util import UserError, say
+
+# The work that repays half a minute of compiling on a CPU, in GPT-2's positions for each thread.
+INT8_FROM, COMPILE_FROM = 40_000, 250_000
 
 
 def accelerate(
@@ -57,7 +61,8 @@ def accelerate(
         speed_up_few_rows(model, device)
     is_compiled = is_worth_compiling(model, device, options, recipe)
     if is_compiled:
-        check.swap_elementwise(model, device, fused_classes() if has_triton(device, options) else compiled.CLASSES)
+        classes = fused_classes() if has_triton(device, options) else compiled.classes_for(model.config)
+        check.swap_elementwise(model, device, classes)
     if is_compiled and has_graphs(device, options) and fits_a_graph(criterion, options):
         graphed = GraphedLoss(criterion)
         criterion = graphed if check.graph(graphed) else criterion
@@ -172,20 +177,19 @@ def wants_int8(model: GPT, device: Device, options: DeviceOptions, recipe: Recip
     earlier = stored.get("int8", "false") if stored else "auto"  # a run goes on as it began
     if (choice := earlier if options.int8 == "auto" else options.int8) != "auto":
         return is_possible and choice == "true"
-    is_left_to_us = options.dtype == "auto" and options.compile != "false"
     # Rounding a weight costs the same for any number of tokens, and a narrow product is mostly rounding.
-    is_quicker = recipe.tokens_an_update / device.world_size >= 1024 and model.config.n_embd >= 512
-    is_quicker &= is_long_on_a_cpu(model, device, recipe) and not device.any(device.dtype != torch.float32)
-    return is_possible and is_left_to_us and is_quicker
+    is_quicker = recipe.positions_an_update / device.world_size >= 512 and model.config.n_embd >= 512
+    is_quicker &= has_work_for(INT8_FROM, model, device, recipe)
+    return is_possible and is_quicker and not device.any(not may_use_int8(device, options))
 
 
 def size_in_gpt2s(model: GPT) -> float:
     return sum(shape.numel() for shape in tensor_shapes(model.config).values()) / 124e6
 
 
-def is_long_on_a_cpu(model: GPT, device: Device, recipe: Recipe) -> bool:
-    tokens_a_thread = recipe.max_steps * recipe.tokens_an_update / device.world_size / torch.get_num_threads()
-    return device.any(tokens_a_thread * size_in_gpt2s(model) >= 250_000)
+def has_work_for(least: int, model: GPT, device: Device, recipe: Recipe) -> bool:
+    positions_a_thread = recipe.max_steps * recipe.positions_an_update / device.world_size / torch.get_num_threads()
+    return device.any(positions_a_thread * size_in_gpt2s(model) >= least)
 
 
 def is_worth_compiling(model: GPT, device: Device, options: DeviceOptions, recipe: Recipe) -> bool:
@@ -193,7 +197,7 @@ def is_worth_compiling(model: GPT, device: Device, options: DeviceOptions, recip
     if options.compile != "auto":
         return options.compile == "true"
     if device.kind == "cpu":
-        return is_long_on_a_cpu(model, device, recipe)
+        return has_work_for(COMPILE_FROM, model, device, recipe)
     return has_triton(device, options) and recipe.max_steps * max(1.0, size_in_gpt2s(model)) >= 100
 
 

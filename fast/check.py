@@ -195,7 +195,7 @@ def swap_elementwise(model: GPT, device: Device, classes: dict[type[nn.Module], 
     ]
     if rotation := model.rotation(torch.arange(rows, device=device.where)[None]):
         trials.append((Rotate(), [trial_heads(config, device, 1, rows)[0], *rotation]))
-    for plain, inputs in trials:
+    for plain, inputs in (trial for trial in trials if type(trial[0]) in classes):
         fast = copy.copy(plain)
         fast.__class__ = classes[type(plain)]
         if elementwise(fast, plain, device, *inputs):

@@ -1,4 +1,4 @@
-"""torch.compile on the norms, activations and rotations, for where our Triton kernels cannot run.
+"""torch.compile on RMSNorm and the activations, for where our Triton kernels cannot run.
 
 Only training uses it: the shapes of validation and generation would each compile again, and never repay it.
 """
@@ -6,24 +6,25 @@ Only training uses it: the shapes of validation and generation would each compil
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from model import Activation, Norm, Rotate
+from model import Activation, GPTConfig, Norm
 
 
 @cache
-def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=True)
 
 
-def run(module: nn.Module, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+def run(module: nn.Module, function: Callable[..., Tensor], x: Tensor) -> Tensor:
     """On (B, T, ...) flattened to one sequence, so that a single compiled form serves both layouts."""
-    B, T = inputs[0].shape[:2]
+    B, T = x.shape[:2]
     if not module.training or B * T == 1:
-        return function(module, *inputs)
-    return compiled(function)(module, *(x.flatten(0, 1)[None] for x in inputs))[0].unflatten(0, (B, T))
+        return function(module, x)
+    return compiled(function)(module, x.flatten(0, 1)[None])[0].unflatten(0, (B, T))
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -51,13 +52,7 @@ class CompiledActivation(Activation):
         return run(self, activate, x) if self.training else super().forward(x)
 
 
-class CompiledRotate(Rotate):
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return run(self, Rotate.forward, x, cos, sin)
-
-
-CLASSES: dict[type[nn.Module], type[nn.Module]] = {
-    Norm: CompiledNorm,
-    Activation: CompiledActivation,
-    Rotate: CompiledRotate,
-}
+def classes_for(config: GPTConfig) -> dict[type[nn.Module], type[nn.Module]]:
+    """torch's own LayerNorm is quicker than a compiled one."""
+    classes: dict[type[nn.Module], type[nn.Module]] = {Activation: CompiledActivation}
+    return classes | {Norm: CompiledNorm} if config.norm == "rms" else classes

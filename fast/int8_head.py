@@ -32,7 +32,7 @@ def nearness_to_the_top(logits: Tensor) -> Tensor:
 
 class Int8CrossEntropy(ChunkedCrossEntropy):
     def forward(self, head: Any, hidden: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
-        if not self.training or len(hidden) < LEAST_ROWS or isinstance(head, TrainedRows):
+        if not torch.is_grad_enabled() or len(hidden) < LEAST_ROWS or isinstance(head, TrainedRows):
             return super().forward(head, hidden, targets, scale)
         count = math.ceil(len(hidden) / MOST_ROWS)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fast.int8 import Int8Linear
 from fast.layers import CachedLinear
 from model import GPT
 
@@ -70,7 +71,13 @@ class FewRowsLinear(CachedLinear):
         return product(x, self.weight, self.bias)
 
 
+class FewRowsInt8Linear(FewRowsLinear, Int8Linear):
+    """int8 in training, and oneDNN for the answers that are generated during the run."""
+
+
 def use_for_few_rows(model: GPT) -> None:
+    twins = {nn.Linear: FewRowsLinear, CachedLinear: FewRowsLinear, Int8Linear: FewRowsInt8Linear}
     layers: dict[str, Any] = dict(model.named_modules())
-    for name in [name for name, layer in layers.items() if type(layer) in (nn.Linear, CachedLinear)]:
-        model.set_submodule(name, FewRowsLinear(layers[name], torch.float32))
+    for name, layer in layers.items():
+        if twin := twins.get(type(layer)):
+            model.set_submodule(name, twin(layer, torch.float32))

@@ -27,13 +27,27 @@ def logit_bytes(config: GPTConfig, dtype: torch.dtype, is_plain: bool) -> int:
     return config.vocab_size * (dtype.itemsize + 12 * is_plain)
 
 
-def tokens_that_fit(criterion: Loss) -> int:
+def may_use_int8(device: Device, options: DeviceOptions) -> bool:
+    """All that is known before fast/ has seen the job and the CPU."""
+    is_left_to_us = options.dtype == "auto" and device.dtype == torch.float32 and options.compile != "false"
+    is_wanted = options.int8 == "true" or (options.int8 == "auto" and is_left_to_us)
+    return is_wanted and options.fast and device.kind == "cpu" and not device.splits_model
+
+
+def int8_bytes(matrices: int, config: GPTConfig) -> int:
+    """What int8 products add to a pass: a byte for each weight of the matrices, and the head's copies and gradient."""
+    return matrices + 7 * config.vocab_size * config.n_embd
+
+
+def tokens_that_fit(criterion: Loss, options: DeviceOptions) -> int:
     model, device = criterion.model, criterion.device
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     grads = 4 * sum(local(parameter).numel() for parameter in trained if parameter.grad is None)
     logits = logit_bytes(model.config, device.dtype, is_plain=isinstance(criterion.cross_entropy, CrossEntropy))
     token = activation_bytes(model.config, device.dtype, model.checkpoint_every) + logits
-    return min(device.gather((device.free_memory() - grads) // token))
+    matrices = sum(parameter.numel() for parameter in model.transformer.h.parameters())  # a 4-bit one is no parameter
+    rounded = int8_bytes(matrices, model.config) if trained and may_use_int8(device, options) else 0
+    return min(device.gather((device.free_memory() - grads - rounded) // token))
 
 
 def make_layout(
@@ -46,7 +60,8 @@ def make_layout(
     """A resumed run keeps its earlier micro-batch size while that fits, and so rounds alike."""
     on_cpu = criterion.device.kind == "cpu"
     if not (budget := options.micro_batch_tokens):
-        fits = tokens_that_fit(criterion) * max(1, parallel.tensor_ranks // 2)  # not all that they keep is split
+        split_by = max(1, parallel.tensor_ranks // 2)  # not all that the ranks keep is split
+        fits = tokens_that_fit(criterion, options) * split_by
         fast_enough = 2048 if on_cpu else 8192  # more would cost memory and gain no speed
         budget = max(64, min(fast_enough, int(0.9 * fits) // 64 * 64))
         if earlier_budget and earlier_budget <= fits:

@@ -21,7 +21,6 @@ from tiny import (
     make_rows,
     needs_cuda,
     options_for,
-    saved_weights,
     train,
 )
 
@@ -294,7 +293,7 @@ def test_an_acceleration_that_fails_its_check_gives_way_to_its_twin(name, owner,
     (notice,) = [line for line in capsys.readouterr().err.splitlines() if "plain twin" in line]
     assert notice.startswith(name) and notice.endswith("PTXAS error)." if fault == "raises" else "wrong).")
     used = json.loads((run / "config.json").read_text())["accelerations"]
-    assert name not in used and "CompiledNorm" in used
+    assert name not in used and {"CompiledActivation", "TiledAttention"} - {name} <= set(used)
 
 
 def test_sampling_and_scoring_check_their_accelerations_too(monkeypatch, capsys):
@@ -369,7 +368,7 @@ def test_a_replayed_graph_draws_dropout_from_the_seed_and_the_step():
 
 
 @needs_cpp
-@pytest.mark.parametrize(("architecture", "compiled"), [("gpt2", 2), ("qwen3", 3)])
+@pytest.mark.parametrize(("architecture", "compiled"), [("gpt2", 1), ("qwen3", 2)])
 def test_compiling_on_a_cpu_changes_nothing(architecture, compiled):
     make_model(architecture)
     make_rows()
@@ -390,58 +389,14 @@ def test_a_compiler_that_fails_costs_only_speed(tmp_path):
     make_model()
     make_rows()
     done = launch("--compile true", CXX="false", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
-    assert "CompiledNorm does not work here" in done.stderr and len(logged("run")) == 4
+    assert "CompiledActivation does not work here" in done.stderr and len(logged("run")) == 4
 
 
-@needs_cpp
-@pytest.mark.skipif(not fast.int8.has_int8_instructions(), reason="needs AVX2")
-@pytest.mark.parametrize(
-    ("architecture", "flags"),
-    [("gpt2", ""), ("llama", "--use_peft --dtype bfloat16"), ("qwen2", "--use_peft --quantize nf4 --merge true")],
-)
-def test_int8_trains_nearly_alike_validates_exactly_and_resumes_bit_for_bit(architecture, flags, capsys):
-    make_model(architecture)
-    make_rows()
-    exact, rounded = train(flags, "exact"), train(f"{flags} --int8 true")
-    assert "products are int8" in capsys.readouterr().err
-    assert logged(rounded, "val_loss")[0] == logged(exact, "val_loss")[0] and logged(rounded)[0] != logged(exact)[0]
-    for name, tolerance in (("loss", 2e-3), ("val_loss", 2e-3), ("grad_norm", 3e-2)):
-        assert logged(rounded, name) == pytest.approx(logged(exact, name), rel=tolerance)
-    train(f"{flags} --int8 true --max_time 0s", "paused")
-    torch.testing.assert_close(
-        saved_weights(train(f"{flags} --int8 true", "paused")), saved_weights(rounded), rtol=0, atol=0
-    )
-
-
-@pytest.mark.skipif(not fast.int8.has_int8_instructions(), reason="needs AVX2")
-def test_integer_products_are_exact_in_any_layout_and_at_the_largest_values():
-    largest, generator = fast.int8.LARGEST, torch.Generator().manual_seed(0)
-    a, b = torch.randint(-largest, largest + 1, (2, 96, 96), generator=generator, dtype=torch.int8)
-    a[0], a[1], b[:, 0], b[:, 1] = largest, -largest, largest, -largest
-    for left, right in ((a, b), (a.T, b), (a, b.T), (a[:7], b)):
-        assert torch.equal(fast.int8.integer_product(left, right).long(), left.long() @ right.long())
-
-
-@pytest.mark.skipif(not fast.int8.has_int8_instructions(), reason="needs AVX2")
-@pytest.mark.parametrize(
-    ("change", "expected"),
-    [
-        ({}, True),
-        ({"stored": {"int8": "auto"}}, True),  # a new run in a named folder
-        ({"steps": 10}, False),
-        ({"tokens": 100}, False),
-        ({"width": 64}, False),
-        ({"options": Options(dtype="float32")}, False),
-        ({"options": Options(compile="false")}, False),
-        ({"options": Options(int8="false")}, False),
-        ({"stored": {"format_version": 1}}, False),  # begun before the option existed
-        ({"stored": {"int8": "false"}}, False),
-        ({"stored": {"int8": "true"}, "steps": 10}, True),
-    ],
-)
-def test_auto_takes_int8_only_where_it_gains_and_a_run_keeps_its_choice(change, expected):
-    job = {"steps": 10**6, "tokens": 2000, "width": 768, "options": Options(), "stored": {}} | change
-    with torch.device("meta"):
-        model = GPT(GPTConfig(n_embd=job["width"], n_head=4))
-    recipe = Recipe(16, job["steps"], 1e-4, 0, "linear", 0, None, job["tokens"])
-    assert fast.wants_int8(model, cpu(), job["options"], recipe, job["stored"]) == expected
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_emulated_products_sum_in_float32_and_round_once(dtype, monkeypatch):
+    monkeypatch.setattr(fast.emulated, "is_emulated", lambda *_: True)
+    generator = torch.Generator().manual_seed(0)
+    a, b, bias = (torch.randint(-4, 5, shape, generator=generator) for shape in ((3, 2**14), (2**14, 600), (600,)))
+    with torch.autocast("cpu", dtype):
+        got = fast.emulated.mm(a.to(dtype), b.to(dtype), bias=bias.to(dtype))  # three pieces of b
+    assert torch.equal(got, (a @ b + bias).to(dtype))

@@ -10,7 +10,7 @@ import torch
 from config import DeviceOptions
 from data import Layout, Loader, Split
 from device import DataParallel, Device
-from inference.memory import activation_bytes, logit_bytes
+from inference.memory import activation_bytes, int8_bytes, logit_bytes, may_use_int8
 from model import GPTConfig
 from pretrained.architectures import is_in_a_block, tensor_shapes, their_matrices
 from pretrained.quantize import BYTES_A_WEIGHT
@@ -32,16 +32,20 @@ class Job:
     adapter_size: int = 0  # its parameters; 0 if the whole model is trained
     quantized: bool = False
     fast: bool = True
+    int8: bool = False
     checkpoint_every: int = 0
     shards: int = 1  # the ranks that share out the weights
     ranks_an_example: int = 1  # those that share out one example's activations
 
+    def matrices(self) -> int:
+        """The weights of the blocks' linear layers."""
+        shapes = tensor_shapes(self.config)
+        return sum(shape.numel() for name, shape in shapes.items() if is_in_a_block(name) and len(shape) == 2)
+
     def weight_bytes(self) -> tuple[float, float]:
         """What is held throughout, and the gradients."""
-        shapes = tensor_shapes(self.config)
-        total = sum(shape.numel() for shape in shapes.values())
-        matrices = sum(shape.numel() for name, shape in shapes.items() if is_in_a_block(name) and len(shape) == 2)
-        size = self.dtype.itemsize
+        total = sum(shape.numel() for shape in tensor_shapes(self.config).values())
+        matrices, size = self.matrices(), self.dtype.itemsize
         if self.adapter_size:
             frozen = matrices * (BYTES_A_WEIGHT if self.quantized else size) + (total - matrices) * size
             return (frozen + 12 * self.adapter_size) / self.shards, 4 * self.adapter_size / self.shards
@@ -63,8 +67,9 @@ class Job:
         logits = rows * logit_bytes(config, self.dtype, is_plain=not self.fast)
         unpacked = self.quantized * 2 * config.n_hidden * config.n_embd * size  # the largest matrix, for one product
         gathered = (self.shards > 1) * config.vocab_size * config.n_embd * (size + 4)  # a table and its gradient
+        rounded = int8_bytes(0 if self.quantized else self.matrices(), config) if self.int8 else 0
         split_by = max(1, self.ranks_an_example // 2)  # not all that the ranks keep is split
-        return sum(self.weight_bytes()) + unpacked + gathered + (activations + logits) / split_by
+        return sum(self.weight_bytes()) + unpacked + gathered + rounded + (activations + logits) / split_by
 
 
 def longest_example(split: Split, recipe: Recipe, seed: int) -> tuple[int, int]:
@@ -100,7 +105,7 @@ def remedies(job: Job, free: float, device: Device) -> list[str]:
     to_lora = [] if job.adapter_size else ["--use_peft"]
     others = [(to_lora, lora)]
     if job.dtype == torch.float32 and device.kind == "cpu":
-        others.append(([*to_lora, "--dtype bfloat16"], replace(lora, dtype=torch.bfloat16)))
+        others.append(([*to_lora, "--dtype bfloat16"], replace(lora, dtype=torch.bfloat16, int8=False)))
     if job.shards == 1 and not job.quantized and device.kind != "qaic":
         others.append(([*to_lora, "--quantize nf4"], replace(lora, quantized=True)))
 
@@ -143,6 +148,7 @@ def fit_in_memory(
         adapter_size=sum(tensor.numel() for tensor in weights.adapter.tensors.values()) if weights.adapter else 0,
         quantized=bool(weights.quantize),
         fast=options.fast and device.is_mainstream,
+        int8=may_use_int8(device, options),
         checkpoint_every=options.checkpoint_every or int(options.gradient_checkpointing),
         shards=device.world_size if options.parallel == "fsdp" else ranks_an_example,
         ranks_an_example=ranks_an_example,

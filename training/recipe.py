@@ -6,6 +6,7 @@ from typing import Any
 
 from config import RecipeOptions
 from corpus.open import Datasets
+from data import Layout, Loader, Split
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Recipe:
     schedule: str
     eval_interval: int
     patience: int | None
-    tokens_an_update: float
+    positions_an_update: float  # on average, with a prefix that its examples share counted once
     extended_at: int = 0  # the step after which the run was last made longer
     extension_warmup: int = 0  # updates to warm up again from there, where AdamW's moments were lost
 
@@ -35,6 +36,12 @@ class Recipe:
         done = (step - peak_step) / (self.max_steps - peak_step)
         left = 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
         return self.learning_rate * (0.1 + 0.9 * left)
+
+
+def positions_an_update(train: Split, batch_size: int) -> float:
+    """One update shows what share of the tokens has to be computed."""
+    update = Loader(train, batch_size, seed=0, layout=Layout(packed=True, budget=2**31)).next_batch()
+    return update.examples * float(train.lengths.mean()) * update.batches[0].tokens.size / update.tokens
 
 
 def make_recipe(options: RecipeOptions, data: Datasets, use_peft: bool) -> Recipe:
@@ -55,7 +62,7 @@ def make_recipe(options: RecipeOptions, data: Datasets, use_peft: bool) -> Recip
         options.schedule,
         interval if options.eval_interval is None else options.eval_interval,
         options.patience,
-        min(batch_size, train_size) * float(data.train.lengths.mean()),
+        positions_an_update(data.train, batch_size),
     )
 
 

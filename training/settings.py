@@ -54,6 +54,7 @@ def describe_run(
         "template": options["template"] or data.template.name,
         "device": str(device.where),
         "dtype": str(device.dtype).removeprefix("torch."),
+        "int8": options["int8"] if options["fast"] and device.kind == "cpu" else "false",  # so that a resume is alike
         "layout": "packed" if is_packed(options["layout"], device) else "padded",
     }
     versions = {name: getattr(sys.modules[name], "__version__", None) for name in LIBRARIES if name in sys.modules}
