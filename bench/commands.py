@@ -2,7 +2,7 @@
 
 python bench/commands.py MODEL ALPACA.parquet DTYPE [REPEATS]
 
-MODEL is a hub name or a Hugging Face folder. The two sides take turns, and each figure is the median of the repeats.
+MODEL is a hub name or a Hugging Face folder. The sides take turns, and each figure is the median of the repeats.
 """
 
 import os
@@ -16,6 +16,7 @@ from pathlib import Path
 import pandas as pd
 
 ROOT = Path(__file__).resolve().parent.parent
+FROM_PYTHON = "import sys; sys.path.insert(0, {!r}); import nanosft; nanosft.{}(*sys.argv[1:])"
 OPENING = """
 import json, os, sys, torch, transformers
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -89,13 +90,15 @@ def main(model: str, alpaca: Path, dtype: str, repeats: int) -> None:
         ),
         "resume, make one update, and save": (["finetune.py", *rows, *one_update.split()], RESUME),
     }
-    print("| job | transformers, s | ours, s | our lead |\n|---|---|---|---|")
+    print("| job | transformers, s | ours, s | our lead | from Python, s |\n|---|---|---|---|---|")
     for name, ((script, *flags), theirs) in jobs.items():
         ours = [str(ROOT / script), *flags, "--init", model, "--template", "plain", "--dtype", dtype]
         spare = theirs in (RESUME, "answer(rows[:1], 1)")  # a first turn saves the run, or fills the disk's cache
-        turns = [(seconds(["-c", OPENING + theirs, model, dtype]), seconds(ours)) for _ in range(spare + repeats)]
-        slow, quick = map(statistics.median, zip(*turns[spare:], strict=True))
-        print(f"| {name} | {slow:.1f} | {quick:.1f} | {slow / quick:.1f}x |", flush=True)
+        as_function = ["-c", FROM_PYTHON.format(str(ROOT), script.removesuffix(".py")), *ours[1:]]
+        sides = ["-c", OPENING + theirs, model, dtype], ours, as_function
+        turns = [[seconds(side) for side in sides] for _ in range(spare + repeats)]
+        slow, quick, called = map(statistics.median, zip(*turns[spare:], strict=True))
+        print(f"| {name} | {slow:.1f} | {quick:.1f} | {slow / quick:.1f}x | {called:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

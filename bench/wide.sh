@@ -27,13 +27,14 @@ job "GSM8K" --dataset "$data/gsm8k_train.jsonl"
 job "long chats" --dataset "$made/chats.parquet" --batch_size 2
 job "long system prompt" --dataset "$made/system.parquet" --batch_size 4
 job "long documents" --dataset "$made/documents.parquet" --init HuggingFaceTB/SmolLM2-135M --batch_size 1 --val_dataset sample
-peer=loop+malloc job "batch 1" --batch_size 1 --int8 false  # one example cannot be packed, and this peer is the quickest there
+# One example cannot be packed, so the loop is the quickest peer. Nor would `auto` take int8 for it.
+peer=loop+malloc job "batch 1" --batch_size 1 --int8 false --max_steps 12
 job "padded" --layout padded
 job "dropout" --dropout 0.1
 job "gradient checkpointing" --gradient_checkpointing
 shape=gemma-3-270m job "Gemma 3 270M's shape" --context_length 1024
-shape=llama-3.2-1b job "LoRA on Llama-3.2-1B's shape" --use_peft --context_length 1024 --batch_size 6
-peer=loop+malloc  # the only one that bench/peers.py runs on several ranks, or in float16 on a CPU
-job "DDP" --ranks 2 --batch_size 16
-job "FSDP" --ranks 2 --batch_size 16 --parallel fsdp --int8 false
+shape=llama-3.2-1b job "LoRA on Llama-3.2-1B's shape" --use_peft --context_length 1024 --max_steps 3
+peer=loop+malloc  # the only one that bench/peers.py runs on several ranks
 job "float16" --dtype float16 --batch_size 1 --max_steps 2 --warm_up 1 --int8 false --compile false
+job "DDP" --ranks 2 --batch_size 16 --max_steps 3
+job "FSDP" --ranks 2 --batch_size 16 --max_steps 3 --parallel fsdp --int8 false

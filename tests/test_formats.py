@@ -5,22 +5,18 @@ import datetime
 import gzip
 import io
 import json
-import os
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import shutil
 from pathlib import Path
 
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tiny import ROOT
+from local_hub import local_hub
 from toy_tokenizer import make_tokenizer
 
 from config import Options
-from corpus.examples import read_examples
+from corpus.examples import read_examples, rows_in
 from corpus.open import open_for_scoring
 from corpus.sources import find_source
 from corpus.values import MAX_ROW_CHARACTERS
@@ -351,70 +347,29 @@ HUB_FILES = {
     }
     | {"README.md": b"---\nconfigs:\n- {config_name: main, data_dir: main}\n- {config_name: socratic}\n---\n"},
 }
-ASK_THE_HUB = """
-import sys
-from corpus.examples import rows_in
-from corpus.sources import find_source
-for name in sys.argv[1:]:
-    try:
+
+
+def test_named_sets_and_paths_on_the_hub_and_then_without_it(monkeypatch):
+    def row_counts(name):
         source = find_source(name)
-        print([len(list(rows_in(files, ()))) for files in (source.train, source.val)])
-    except Exception as error:
-        print(repr(error))
-"""
+        return [len(list(rows_in(files, ()))) for files in (source.train, source.val)]
 
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        pages = {}
+    gsm8k = "hf://datasets/openai/gsm8k"
+    with local_hub(monkeypatch) as hub:
         for repo, files in HUB_FILES.items():
-            listing = {"id": repo, "siblings": [{"rfilename": name} for name in files]}
-            for revision in ("main", "a" * 40):
-                pages[f"/api/datasets/{repo}/revision/{revision}"] = json.dumps(listing | {"sha": "a" * 40}).encode()
-                pages |= {f"/datasets/{repo}/resolve/{revision}/{name}": content for name, content in files.items()}
-        content = pages.get(self.path.partition("?")[0], b"")
-        self.send_response(200 if content else 404)
-        for name, value in {
-            "Content-Length": len(content),
-            "ETag": f'"{abs(hash(content))}"',
-            "X-Repo-Commit": "a" * 40,
-        }.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(content if self.command == "GET" else b"")
+            for name, content in files.items():
+                Path("repos", repo, name).parent.mkdir(parents=True, exist_ok=True)
+                Path("repos", repo, name).write_bytes(content)
+            hub.publish(repo, Path("repos", repo))
+        names = ["alpaca_dataset", "gsm8k", f"{gsm8k}/main", f"{gsm8k}/main/test-00000-of-00001.parquet"]
+        assert [*map(row_counts, [*names, f"{gsm8k}/main/train-*"])] == [[6, 0], [4, 2], [4, 2], [2, 0], [4, 0]]
+        for name, message in ((gsm8k, "several sets"), (f"{gsm8k}/no.csv", "no file no.csv")):
+            with pytest.raises(UserError, match=message):
+                find_source(name)
 
-    do_HEAD = do_GET
-
-
-def ask_the_hub(port, *names):
-    """In another process, since huggingface_hub reads its address when it is imported."""
-    environment = {
-        "HF_ENDPOINT": f"http://127.0.0.1:{port}",
-        "HF_HUB_CACHE": f"cache{len(names)}",
-        "HF_HUB_OFFLINE": "0",
-    }
-    environment |= {"PYTHONPATH": str(ROOT), "no_proxy": "127.0.0.1"}
-    command = [sys.executable, "-c", ASK_THE_HUB, *names]
-    return subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=60
-    ).stdout.splitlines()
-
-
-def test_named_sets_and_paths_on_the_hub_and_then_without_it():
-    repo = "hf://datasets/openai/gsm8k"
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        names = [
-            "alpaca_dataset",
-            "gsm8k",
-            f"{repo}/main",
-            f"{repo}/main/test-00000-of-00001.parquet",
-            f"{repo}/main/train-*",
-        ]
-        *found, several, absent = ask_the_hub(server.server_port, *names, repo, f"{repo}/no.csv")
-        server.shutdown()
-    assert found == ["[6, 0]", "[4, 2]", "[4, 2]", "[2, 0]", "[4, 0]"]
-    assert "several sets" in several and "no file no.csv" in absent
-    alpaca, listing = ask_the_hub(server.server_port, "alpaca", repo)
-    assert alpaca.startswith("UserError") and "--dataset PATH" in alpaca and "--dataset sample" in alpaca
-    assert "network" in listing and "openai/gsm8k" in listing
+        hub.stop()
+        hub.new_launch()
+        shutil.rmtree("hub-cache")
+        for name, message in (("alpaca", "--dataset PATH.*--dataset sample"), (gsm8k, "openai/gsm8k.*network")):
+            with pytest.raises(UserError, match=message):
+                find_source(name)

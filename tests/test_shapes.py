@@ -118,10 +118,10 @@ def test_sharegpts_calls_and_observations_are_tool_turns():
     assert text.endswith('"arguments": {"port": "Eastby"}}]\ntool: {"time":"14:05"}\nassistant: [At 14:05.]')
 
 
-def test_completions_keep_a_chat_models_template(capsys):
+def test_completions_keep_a_chat_models_template():
     data = opened("bare_completion.jsonl")
     assert texts(data)[0] == "user: Where is the lantern kept?\nassistant: [On shelf 0.]"
-    assert data.template.source == CHATML and "in the template chat" in capsys.readouterr().err
+    assert data.template.source == CHATML and "in the template chat" in first_example(data.train, data.template)
     for stop in ("<|endoftext|>", END, END + "\n"):
         assert texts(opened([{"prompt": "Name a sail.", "completion": "The jib." + stop}])) == [SAIL]
 

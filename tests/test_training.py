@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from tiny import (
@@ -168,7 +169,9 @@ def test_an_overfitted_model_answers_and_stops_in_a_transformers_pipeline():
 
 
 def recipe_for(options, size):
-    return make_recipe(options, SimpleNamespace(train=Split([], np.zeros((size, 4))), val={}), use_peft=False)
+    tokens = pa.array([[1, 2]], pa.list_(pa.int32()))
+    train = Split([pa.record_batch({"input_ids": tokens, "labels": tokens})], np.tile([0, 0, 0, 2], (size, 1)))
+    return make_recipe(options, SimpleNamespace(train=train, val={}), use_peft=False)
 
 
 def test_the_schedule_warms_up_and_ends_at_a_tenth():
@@ -225,7 +228,8 @@ def test_a_run_reports_its_figures_everywhere(capsys):
         assert [event.value for event in board.Scalars(name)] == pytest.approx(logged(run, name)) != []
     assert {"answers/text_summary", "options/text_summary"} <= set(board.Tags()["tensors"])
     assert (run / "loss.png").read_bytes().startswith(b"\x89PNG")
-    printed = capsys.readouterr().out
+    printed, said = capsys.readouterr()
+    assert "The first example, in the template alpaca" in said
     assert (
         f"{round(logged(run, 'val_loss')[-1], 4)} after" in printed and "Before:" in printed and "--init run" in printed
     )
