@@ -103,6 +103,9 @@ def time_peer(peer: str, job: Path, val: PreparedSplit, folder: Path, caches: Pa
     result = json.loads((folder / "marks.json").read_text())
     marks = sorted((int(step), at) for step, at in result["marks"].items())
     speed = result["examples_an_update"] * (marks[-1][0] - marks[-2][0]) / (marks[-1][1] - marks[-2][1])
+    if "+packing" in peer:  # its rows mix all the examples, and those of our timed updates may be longer or shorter
+        lengths = json.loads(job.read_text())
+        speed *= lengths["mean_length"] / lengths["timed_length"]
     val_loss = result["val_loss"] if peer.startswith("loop") else loss_of(folder / "model", val)
     return Timing(speed, marks[0][1] - started, ended - started, result["peak"], val_loss)
 
@@ -127,6 +130,7 @@ def write_job(ours: Path, scratch: Path) -> tuple[Path, PreparedSplit]:
     job |= {
         "longest": int(max(train.lengths[order].max(), val.lengths.max())),
         "mean_length": train.lengths[order].mean(),
+        "timed_length": train.lengths[order[ARGS.warm_up * job["batch_size"] :]].mean(),
     }
     job["train_file"] = write_examples(scratch / "train.arrow", [train[index] for index in order])
     job["val_file"] = write_examples(scratch / "val.arrow", [val[index] for index in range(len(val))])
