@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -153,7 +154,8 @@ def test_an_error_in_an_update_keeps_those_before_it(monkeypatch):
 def test_a_closed_pipe_costs_no_work(number):
     """As in `finetune.py 2>&1 | tee log`, where Ctrl-C ends tee first."""
     words = command(f"--max_steps {100_000 if number else 60} --eval_interval 1")
-    process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    not_under_nohup = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # which the tests themselves may be
+    process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, preexec_fn=not_under_nohup)
     wait_for(has_trained, process)
     process.stdout.close()
     if number:
