@@ -113,24 +113,24 @@ def trial_linear(device: Device, width: int, outputs: int, bias: bool = True) ->
     return layer
 
 
-def cross_entropy(fast: nn.Module, config: GPTConfig, device: Device) -> bool:
-    targets = device.send(torch.tensor([0, config.vocab_size - 1, -100, config.vocab_size // 2]))
-    head, scale = trial_linear(device, 16, config.vocab_size, bias=False), torch.full((), 3.0, device=device.where)
+def loss_agrees(fast: nn.Module, head: nn.Linear, targets: Tensor, device: Device, dtype: torch.dtype) -> bool:
+    scale = torch.full((), 3.0, device=device.where)
 
     def run(twin: nn.Module) -> list[Tensor]:
-        return with_gradients(device, twin, head, noise(device, len(targets), 16), targets, scale)
+        return with_gradients(device, twin, head, noise(device, len(targets), head.in_features), targets, scale)
 
-    return agrees(type(fast).__name__, device, run, fast, CrossEntropy())
+    return agrees(type(fast).__name__, device, run, fast, CrossEntropy(), dtype)
+
+
+def cross_entropy(fast: nn.Module, config: GPTConfig, device: Device) -> bool:
+    targets = device.send(torch.tensor([0, config.vocab_size - 1, -100, config.vocab_size // 2]))
+    return loss_agrees(fast, trial_linear(device, 16, config.vocab_size, bias=False), targets, device, device.dtype)
 
 
 def int8_head(fast: nn.Module, config: GPTConfig, device: Device) -> bool:
     rows, vocab_size = LEAST_ROWS + 1, min(config.vocab_size, 5000)  # enough for the compiler to choose threads
     head, targets = trial_linear(device, config.n_embd, vocab_size, bias=False), torch.arange(rows) % vocab_size
-
-    def run(twin: nn.Module) -> list[Tensor]:
-        return with_gradients(device, twin, head, noise(device, rows, config.n_embd), targets, torch.tensor(3.0))
-
-    return agrees(type(fast).__name__, device, run, fast, CrossEntropy(), torch.int8)
+    return loss_agrees(fast, head, targets, device, torch.int8)
 
 
 def linear(model: GPT, device: Device) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fast.compiled import compiled
-from fast.layers import CachedLinear
+from fast.layers import CachedLinear, on_rows
 from model import GPT
 from pretrained.quantize import Linear4bit, bitsandbytes
 
@@ -107,11 +107,6 @@ class Int8Function(torch.autograd.Function):
         return dx, d_weight, dy.sum(dim=0) if needs_d_bias else None, None
 
 
-def int8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, unpack: Callable | None = None) -> Tensor:
-    y = Int8Function.apply(x.flatten(0, -2), weight, bias, unpack)
-    return y if x.dim() == 2 else y.unflatten(0, x.shape[:-1])
-
-
 def is_exact(layer: nn.Module, x: Tensor) -> bool:
     """Validation and generation take the exact products. So does a single row, which would be compiled anew."""
     return not layer.training or x.numel() == x.size(-1)
@@ -119,7 +114,9 @@ def is_exact(layer: nn.Module, x: Tensor) -> bool:
 
 class Int8Linear(CachedLinear):
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x) if is_exact(self, x) else int8_linear(x.to(self.copy.dtype), self.weight, self.bias)
+        if is_exact(self, x):
+            return super().forward(x)
+        return on_rows(Int8Function.apply, x.to(self.copy.dtype), self.weight, self.bias, None)
 
 
 class Int8Linear4bit(Linear4bit):
@@ -129,7 +126,7 @@ class Int8Linear4bit(Linear4bit):
     def forward(self, x: Tensor) -> Tensor:
         if is_exact(self, x):
             return super().forward(x)
-        return int8_linear(x.to(self.state.dtype), self.unpack(), self.bias, self.unpack)
+        return on_rows(Int8Function.apply, x.to(self.state.dtype), self.unpack(), self.bias, self.unpack)
 
 
 def layers_in(blocks: nn.Module) -> dict[str, Any]:

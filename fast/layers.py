@@ -1,5 +1,6 @@
 """Linear and embedding layers that write their gradients straight into `.grad`, with no tensor in between."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -48,6 +49,12 @@ def working_copy(layer: Any, dtype: torch.dtype) -> Tensor:
     return fill_working_copy(working, layer.weight, isinstance(layer, CentredHead))
 
 
+def on_rows(function: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
+    """Applies a function of a matrix to x (..., width)."""
+    y = function(x.flatten(0, -2), *arguments)
+    return y if x.dim() == 2 else y.unflatten(0, x.shape[:-1])
+
+
 class CachedLinear(nn.Module):
     """The twin of nn.Linear and CentredHead. It keeps the half-precision weight that autocast makes in every pass."""
 
@@ -64,8 +71,7 @@ class CachedLinear(nn.Module):
         return self.copy
 
     def forward(self, x: Tensor) -> Tensor:
-        y = LinearFunction.apply(x.flatten(0, -2), self.weight, self.bias, self.working()[: len(self.weight)])
-        return y if x.dim() == 2 else y.unflatten(0, x.shape[:-1])
+        return on_rows(LinearFunction.apply, x, self.weight, self.bias, self.working()[: len(self.weight)])
 
     def extra_repr(self) -> str:
         return f"in_features={self.weight.size(1)}, out_features={len(self.weight)}"
@@ -109,7 +115,7 @@ class EmbeddingFunction(torch.autograd.Function):
 
 
 def gains_from_caching(layer: nn.Linear, dtype: torch.dtype) -> bool:
-    """A frozen layer's weight already has the dtype."""
+    """Any other frozen layer already has its weight in the dtype, and gains only where products are emulated."""
     return layer.weight.requires_grad or isinstance(layer, CentredHead) or is_emulated(layer.weight.device, dtype)
 
 

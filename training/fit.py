@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import psutil
@@ -37,14 +38,17 @@ class Job:
     shards: int = 1  # the ranks that share out the weights
     ranks_an_example: int = 1  # those that share out one example's activations
 
+    @cached_property
+    def shapes(self) -> dict[str, torch.Size]:
+        return tensor_shapes(self.config)
+
     def matrices(self) -> int:
         """The weights of the blocks' linear layers."""
-        shapes = tensor_shapes(self.config)
-        return sum(shape.numel() for name, shape in shapes.items() if is_in_a_block(name) and len(shape) == 2)
+        return sum(shape.numel() for name, shape in self.shapes.items() if is_in_a_block(name) and len(shape) == 2)
 
     def weight_bytes(self) -> tuple[float, float]:
         """What is held throughout, and the gradients."""
-        total = sum(shape.numel() for shape in tensor_shapes(self.config).values())
+        total = sum(shape.numel() for shape in self.shapes.values())
         matrices, size = self.matrices(), self.dtype.itemsize
         if self.adapter_size:
             frozen = matrices * (BYTES_A_WEIGHT if self.quantized else size) + (total - matrices) * size
