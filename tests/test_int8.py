@@ -23,19 +23,22 @@ pytestmark = pytest.mark.skipif(not fast.int8.has_int8_instructions(), reason="n
 
 
 @needs_cpp
+@pytest.mark.parametrize("with_head", [False, True])
 @pytest.mark.parametrize(
     ("architecture", "flags"),
     [("gpt2", ""), ("llama", "--use_peft --dtype bfloat16"), ("qwen2", "--use_peft --quantize nf4 --merge true")],
 )
-def test_int8_trains_alike_validates_exactly_and_resumes_bit_for_bit(architecture, flags, capsys, monkeypatch):
-    monkeypatch.setattr(fast.int8_head, "LEAST_ROWS", 2)
+def test_int8_trains_alike_validates_exactly_and_resumes_exactly(architecture, flags, with_head, capsys, monkeypatch):
+    if with_head:  # these batches have too few labels for it
+        monkeypatch.setattr(fast.int8_head, "LEAST_ROWS", 2)
     make_model(architecture)
     make_rows()
     exact, rounded = train(flags, "exact"), train(f"{flags} --int8 true")
     assert "products are int8" in capsys.readouterr().err
     assert "Int8CrossEntropy" in json.loads((rounded / "config.json").read_text())["accelerations"]
     assert logged(rounded, "val_loss")[0] == logged(exact, "val_loss")[0] and logged(rounded)[0] != logged(exact)[0]
-    for name, tolerance in (("loss", 4e-3), ("val_loss", 2e-3), ("grad_norm", 3e-2)):
+    loss_tolerance = 4e-3 if with_head and "bfloat16" in flags else 2e-3
+    for name, tolerance in (("loss", loss_tolerance), ("val_loss", 2e-3), ("grad_norm", 3e-2)):
         assert logged(rounded, name) == pytest.approx(logged(exact, name), rel=tolerance)
     train(f"{flags} --int8 true --max_time 0s", "paused")
     torch.testing.assert_close(
