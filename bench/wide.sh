@@ -34,7 +34,7 @@ job "dropout" --dropout 0.1
 job "gradient checkpointing" --gradient_checkpointing
 shape=gemma-3-270m job "Gemma 3 270M's shape" --context_length 1024
 shape=llama-3.2-1b job "LoRA on Llama-3.2-1B's shape" --use_peft --context_length 1024 --max_steps 3
+peer=loop+malloc job "float16" --dtype float16 --batch_size 1 --max_steps 2 --warm_up 1 --int8 false --compile false
 peer=loop+malloc  # the only one that bench/peers.py runs on several ranks
-job "float16" --dtype float16 --batch_size 1 --max_steps 2 --warm_up 1 --int8 false --compile false
 job "DDP" --ranks 2 --batch_size 16 --max_steps 3
 job "FSDP" --ranks 2 --batch_size 16 --max_steps 3 --parallel fsdp --int8 false
