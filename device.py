@@ -163,9 +163,10 @@ class Device:
         return (tensor.pin_memory() if is_cuda else tensor).to(self.where, non_blocking=is_cuda)
 
     def seed(self, seed: int) -> None:
-        torch.manual_seed(seed)
-        if self.kind == "qaic":
-            self.module.manual_seed_all(seed)
+        """Not torch.manual_seed, which spends a millisecond on the kinds of device that are absent."""
+        torch.default_generator.manual_seed(seed)
+        if self.kind != "cpu":
+            (self.module.manual_seed_all if self.kind == "qaic" else self.module.manual_seed)(seed)
 
     def free_memory(self) -> int:
         """Bytes that this rank may still take."""
@@ -238,9 +239,9 @@ def scale_grads(parameters: list[nn.Parameter], factor: float) -> None:
 
 def sum_of_squares(tensors: list[Tensor]) -> Tensor:
     """In pieces on a CPU, whose one float32 sum over millions of terms would drop the small ones."""
+    if tensors[0].is_cuda:
+        return torch.nn.utils.get_total_norm(tensors).square()
     pieces = [piece for x in tensors for piece in x.flatten().split(2**20 if x.is_cpu else 2**30)]
-    if pieces[0].is_cuda:
-        return torch.nn.utils.get_total_norm(pieces).square()
     return torch.stack([piece.dot(piece) if piece.is_cpu else piece.square().sum() for piece in pieces]).sum()
 
 

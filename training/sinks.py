@@ -33,14 +33,17 @@ class TensorBoard:
     """It starts empty at every launch, and is given the run so far again."""
 
     def __init__(self, folder: Path) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
         from torch.utils.tensorboard import SummaryWriter
 
         shutil.rmtree(folder, ignore_errors=True)
-        self.writer = SummaryWriter(folder, max_queue=1000, flush_secs=10)
+        self.writer: Any = SummaryWriter(folder, max_queue=1000, flush_secs=10)
+        self.summary = Summary
 
     def figures(self, row: Row) -> None:
-        for name, value in figures_in(row).items():
-            self.writer.add_scalar(name, value, row["step"])
+        """As one event. With an add_scalar for each, a GPU would wait a millisecond for every update's."""
+        values = [{"tag": name, "simple_value": value} for name, value in figures_in(row).items()]
+        self.writer.file_writer.add_summary(self.summary(value=values), row["step"])
 
     def text(self, name: str, content: str, step: int) -> None:
         self.writer.add_text(name, textwrap.indent(content, "    "), step)  # indented, Markdown shows it as it is
