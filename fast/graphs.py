@@ -13,8 +13,8 @@ from fast.layers import CachedLinear
 from loss import Loss
 from util import round_up, say
 
-SLACK = 1.06  # a graph serves batches this much smaller; a closer fit needs more graphs, each captured at a price
-CLOSE_FITS = 24  # after this many graphs, any that is large enough serves
+SLACK = 1.03  # a graph serves batches this much smaller; a closer fit needs more graphs, each captured at a price
+CLOSE_FITS = 32  # after this many graphs, any that is large enough serves
 
 
 def record(work: Callable[[], Tensor], earlier: torch.cuda.CUDAGraph | None) -> tuple[torch.cuda.CUDAGraph, Tensor]:
@@ -78,7 +78,7 @@ class GraphedLoss(Loss):
         fitting = [graph for graph in self.graphs if graph.tokens >= tokens and graph.labels >= labels]
         if len(self.graphs) < CLOSE_FITS:
             size = round_up(tokens, 128), round_up(labels + tokens // 32, 128)  # batches of one size differ in labels
-            fitting = [g for g in fitting if g.tokens <= SLACK * size[0] + 64 and g.labels <= SLACK * size[1] + 256]
+            fitting = [g for g in fitting if g.tokens <= SLACK * size[0] and g.labels <= SLACK * size[1] + 256]
         else:
             size = round_up(tokens, 512), round_up(max(tokens, labels), 512)
         if fitting:
