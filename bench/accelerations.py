@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import fast
 from corpus.open import open_datasets
 from data import Loader
-from device import DataParallel, Device
+from device import DataParallel, Device, scale_grads
 from flags import parse
 from inference.engine import Engine
 from inference.generate import generate
@@ -33,10 +33,10 @@ from pretrained.new_adapter import with_adapter
 from pretrained.open import context_of, open_pretrained
 from training.recipe import make_recipe
 
-ROUNDS = 4
 FOR_ANSWERS = ("PooledCache", "FewRowsLinear")
 options = parse("finetune", sys.argv[1:])
 device = Device(options)
+ROUNDS = 4 if device.kind == "cpu" else 12
 weights, tokenizer = open_pretrained(options.init or "gpt2", options)
 data = open_datasets(options, tokenizer, context_of(weights.config, options))
 weights, recipe = with_adapter(weights, options, data.template), make_recipe(options, data, options.use_peft)
@@ -52,7 +52,8 @@ def without(left_out: str) -> dict[str, Callable[[], Any]]:
         return name != left_out and agrees(name, *arguments)
 
     model = build_model(weights, parallel, options, train=True)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.0, fused=True)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=0.0, fused=True)
     with patch.object(fast.check, "agrees", fails_one), redirect_stderr(io.StringIO()):
         plain = Loss(model, device), Engine(model, data.template, device)
         criterion, engine, _ = fast.accelerate(*plain, options, optimizer, recipe, {})
@@ -62,6 +63,7 @@ def without(left_out: str) -> dict[str, Callable[[], Any]]:
     def train() -> None:
         for batch in update.batches:
             criterion.train()(batch, 1 / update.labels).backward()
+        scale_grads(trained, 1 / max(1, parallel.grad_norm(trained).item()))
         optimizer.step()
         optimizer.zero_grad()
 
@@ -80,9 +82,9 @@ def seconds(job: Callable[[], Any]) -> float:
 
 
 with_all = without("")
-print("| left out | job | s with it | s without | gain |\n" + "|---" * 5 + "|")
+print("| left out | job | ms with it | ms without | gain |\n" + "|---" * 5 + "|")
 for name in list(checked):
     job = "answers" if name in FOR_ANSWERS else "an update"
     jobs = with_all[job], without(name)[job]
     quick, slow = map(min, zip(*(map(seconds, jobs) for _ in range(ROUNDS)), strict=True))
-    print(f"| {name} | {job} | {quick:.2f} | {slow:.2f} | {slow / quick - 1:.0%} |", flush=True)
+    print(f"| {name} | {job} | {1000 * quick:,.1f} | {1000 * slow:,.1f} | {slow / quick - 1:.0%} |", flush=True)

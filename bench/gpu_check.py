@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -31,6 +32,7 @@ from pretrained.open import open_pretrained
 from pretrained.read import Weights
 from pretrained.template import load_template
 from pretrained.write import write_model
+from util import usable_cores
 
 ROOT = Path(__file__).resolve().parent.parent
 DEADLINE = time.monotonic() + 570
@@ -151,8 +153,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         write_inputs()
-        passed = [section(title, partial(check_recipe, flags)) for title, flags in RECIPES.items()]
-        passed.append(section("Generation", check_answers))
+        checks = {title: partial(check_recipe, flags) for title, flags in RECIPES.items()}
+        with ThreadPoolExecutor(min(4, usable_cores())) as pool:  # their time goes on starting and compiling
+            passed = list(pool.map(section, [*checks, "Generation"], [*checks.values(), check_answers]))
         passed.append(section("Speed: GPT-2 124M at batch 64", time_main_job))
         os.chdir(ROOT)
     print(f"\nThe results are in {RESULTS}.")

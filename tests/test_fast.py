@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -349,13 +350,14 @@ def test_the_commands_give_the_same_with_fast_deleted():
     ],
 )
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
-def test_a_cuda_run_follows_the_cpu(architecture, flags):
+def test_a_cuda_run_follows_the_cpu(architecture, flags, capsys):
     make_model(architecture)
     make_rows(40)
     on_cpu = train(f"--max_steps 12 {flags} --dtype float32 --compile false", "cpu")
     on_cuda = train(f"--max_steps 12 --device cuda --dtype auto --compile true {flags}")
     for name, tolerance in (("loss", 5e-3), ("val_loss", 5e-3), ("grad_norm", 5e-2)):
         assert logged(on_cuda, name) == pytest.approx(logged(on_cpu, name), rel=tolerance)
+    assert not re.search("plain twin|without CUDA graphs", capsys.readouterr().err)
 
 
 @needs_cuda
