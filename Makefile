@@ -1,8 +1,10 @@
 # Installs into the active virtual environment, or else into .venv. A torch that is already there is left alone.
 VENV ?= $(or $(VIRTUAL_ENV),.venv)
 PYTHON = $(VENV)/bin/python
-# The torch that a new environment gets: the one that the tests are run on.
-TORCH ?= torch==2.13.0
+# The torch that a new environment gets: the one that the tests are run on, or the last for an older Python.
+TORCH ?= torch<=2.16.0
+# The libraries' floors have no builds for a new Python.
+OLDEST_PYTHON ?= python3.10
 
 .PHONY: demo install test lint gpu-check floors
 
@@ -27,7 +29,7 @@ gpu-check: install
 
 # transformers 5 needs a newer huggingface_hub than our floor.
 floors:
-	python3 -m venv .venv-floors
+	$(OLDEST_PYTHON) -m venv .venv-floors
 	sed -E 's/>=([0-9.]+),<[0-9]+/==\1/' requirements.txt > .venv-floors/floors.txt
 	.venv-floors/bin/python -m pip install -q -r .venv-floors/floors.txt torch==2.9.1 transformers==4.55.4 ".[test]"
 	.venv-floors/bin/python -m pytest -q -n 2

@@ -166,7 +166,7 @@ class Layout:
         middles = np.cumsum(costs) - costs / 2
         ranks = np.minimum(middles * self.ranks // costs.sum(), self.ranks - 1).astype(int)
         plans: list[list[list[Example]]] = [[] for _ in range(self.ranks)]
-        used, budget = 0, self.budget_for(costs.sum())
+        used, budget = 0, self.budget_for(int(costs.sum()))
         for example, cost, rank in zip(examples, costs.tolist(), ranks.tolist(), strict=True):
             if plans[rank] and used + cost <= budget:
                 plans[rank][-1].append(example)

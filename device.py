@@ -127,7 +127,7 @@ class Device:
             self.timeout = timedelta(seconds=seconds_in(options.timeout))
             if not dist.is_initialized():
                 dist.init_process_group(BACKENDS[self.kind], timeout=self.timeout)
-            self.hosts = dist.new_group(backend="gloo", timeout=self.timeout)  # for objects, which qccl cannot send
+            self.hosts: Any = dist.new_group(backend="gloo", timeout=self.timeout)  # qccl cannot send objects
 
     def __enter__(self) -> "Device":
         return self

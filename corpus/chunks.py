@@ -63,7 +63,7 @@ def make_chunk(examples: list[Labelled], rows: int, labeller: Labeller) -> Chunk
     labels = [struct.pack(f"{len(example.labels)}i", *example.labels) for example in examples]
     questions = [json.dumps(example.question).encode() for example in examples]
     offsets = np.cumsum([0, *(len(example.labels) for example in examples)], dtype=np.int32)
-    tokens = [from_buffers(pa.int32(), offsets[-1], b"".join(parts)) for parts in (ids, labels)]
+    tokens = [from_buffers(pa.int32(), int(offsets[-1]), b"".join(parts)) for parts in (ids, labels)]
     columns = [
         *(from_buffers(TOKENS, count, offsets, children=[values]) for values in tokens),
         from_buffers(pa.uint64(), count, keys[:, 0].copy()),

@@ -1,7 +1,6 @@
 """Choosing from a list: beam search that can only follow a trie of the candidates' tokens."""
 
 import heapq
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from corpus.rows import open_text
+from data import common_prefix
 from inference.engine import Engine
 from inference.generate import NOT_FINITE
 from loss import NotFinite
@@ -57,7 +57,7 @@ def source_trie(template: Template, candidates: list[str]) -> tuple[Trie, int]:
     encode = template.tokenizer.encode_continuation
     closing = "</url>" if "</url>" in template.tokenizer.whole_tokens else "</url"  # > merges with a next source's <
     opening, spellings = encode("<url>"), {text: encode(f"<url>{text}{closing}") for text in candidates}
-    shared = len(os.path.commonprefix([opening, *spellings.values()]))
+    shared = min(common_prefix(np.array(opening), np.array(ids)) for ids in (opening, *spellings.values()))
     return Trie({text: ids[shared:] for text, ids in spellings.items()}), len(opening) - shared
 
 

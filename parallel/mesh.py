@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -28,7 +28,7 @@ from parallel.tensor_layers import SplitCrossEntropy, become
 def group_along(grid: Tensor, dim: int, device: Device) -> dist.ProcessGroup:
     """The ranks that differ from this one in that dimension alone. init_device_mesh's groups would take no timeout."""
     lines = grid.movedim(dim, -1).flatten(0, -2).tolist()
-    return dist.new_subgroups_by_enumeration(lines, timeout=device.timeout)[0]
+    return cast(dist.ProcessGroup, dist.new_subgroups_by_enumeration(lines, timeout=device.timeout)[0])
 
 
 def placements_of(tensor: Any) -> dict[str, Placement]:

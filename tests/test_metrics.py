@@ -124,7 +124,7 @@ def test_accuracy_and_macro_f1_equal_scikit_learns(seed):
     assert figures["accuracy"] == pytest.approx(accuracy_score(true, said))
     assert classes.macro_f1(confusions) == pytest.approx(f1_score(true, said, average="macro"))
     scores = classes.label_scores(confusions)
-    theirs = precision_recall_fscore_support(true, said, labels=list(scores), zero_division=0)
+    theirs = precision_recall_fscore_support(true, said, labels=list(scores), average=None, zero_division=0)
     assert list(scores.values()) == [pytest.approx(row) for row in zip(*theirs, strict=True)]
 
 

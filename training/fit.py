@@ -82,7 +82,7 @@ def longest_example(split: Split, recipe: Recipe, seed: int) -> tuple[int, int]:
     if recipe.max_steps * recipe.batch_size < len(split):
         loaders = (Loader(split, recipe.batch_size, seed, Layout(True, 1), step) for step in range(recipe.max_steps))
         met = np.concatenate([loader.indices() for loader in loaders])
-    tokens, labels = split[met[split.lengths[met].argmax()]]
+    tokens, labels = split[int(met[split.lengths[met].argmax()])]
     return len(tokens) - 1, int((labels[1:] != NO_LABEL).sum())
 
 
