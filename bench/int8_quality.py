@@ -27,7 +27,12 @@ TASKS = {
     "grammar": "grammar.csv --max_steps 24 --batch_size 4 --val_size 32 --metrics f1 --max_new_tokens 32",
     "long": "alpaca.parquet --max_steps 500 --batch_size 2 --val_size 100 --max_new_tokens 1",  # GPT-2 in full alone
 }
-VARIANTS = {"exact": "--int8 false", "another seed": "--int8 false --seed 1", "int8": "--int8 true"}
+VARIANTS = {
+    "exact": "--dtype float32 --int8 false",
+    "another seed": "--dtype float32 --int8 false --seed 1",
+    "int8": "--dtype float32 --int8 true",
+    "int8 in bfloat16": "--dtype bfloat16 --int8 true",
+}
 
 
 def result(data: str, folder: Path, flags: str) -> str:
@@ -38,7 +43,7 @@ def result(data: str, folder: Path, flags: str) -> str:
 
 
 def main(data: str, runs: str, *tasks: str) -> None:
-    print(f"| task | model | tuning | {' | '.join(VARIANTS)} |\n" + "|---" * 6 + "|")
+    print(f"| task | model | tuning | {' | '.join(VARIANTS)} |\n" + "|---" * (3 + len(VARIANTS)) + "|")
     for task in tasks or TASKS:
         for model, tuning in list(product(MODELS, TUNINGS))[: 1 if task == "long" else None]:
             flags, name = f"{TASKS[task]} --init {MODELS[model]} {TUNINGS[tuning]}", f"{task} {model} {tuning}"

@@ -34,6 +34,7 @@ from util import UserError, say
 
 # The work that repays half a minute of compiling on a CPU, in GPT-2's positions for each thread.
 INT8_FROM, COMPILE_FROM = 40_000, 250_000
+LEAST_INT8_GAIN = 1.4  # of the products alone; less would go on rounding their factors
 
 
 def accelerate(
@@ -180,7 +181,8 @@ def wants_int8(model: GPT, device: Device, options: DeviceOptions, recipe: Recip
     # Rounding a weight costs the same for any number of tokens, and a narrow product is mostly rounding.
     is_quicker = recipe.positions_an_update / device.world_size >= 512 and model.config.n_embd >= 512
     is_quicker &= has_work_for(INT8_FROM, model, device, recipe)
-    return is_possible and is_quicker and not device.any(not may_use_int8(device, options))
+    is_suited = is_possible and is_quicker and may_use_int8(device, options)
+    return not device.any(not is_suited or int8.products_gain(device.dtype) < LEAST_INT8_GAIN)
 
 
 def size_in_gpt2s(model: GPT) -> float:

@@ -4,7 +4,9 @@ Each factor is rounded to int8 with one scale for each row or column that its pr
 """
 
 import copy
+import timeit
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -143,6 +145,16 @@ def twin_of(layer: Any, dtype: torch.dtype) -> nn.Module:
 
 def has_int8_instructions() -> bool:
     return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def products_gain(dtype: torch.dtype) -> float:
+    """How many times as quick int8 products are as exact ones. CPUs with the same instructions differ in it."""
+    x, weight = torch.ones(1024, 768), torch.ones(1536, 768)
+    exact = partial(torch.mm, x.to(dtype), weight.to(dtype).T)
+    rounded = partial(integer_product, x.to(torch.int8), weight.to(torch.int8).T)
+    rounds = [[timeit.timeit(work, number=1) for work in (exact, rounded)] for _ in range(10)]
+    exact_seconds, int8_seconds = map(min, zip(*rounds, strict=True))  # the rounds that other programs disturbed least
+    return exact_seconds / int8_seconds
 
 
 def use_int8(model: GPT, dtype: torch.dtype) -> None:

@@ -1,7 +1,9 @@
 """int8 products against exact ones, and when `--int8 auto` takes them."""
 
 import json
+import timeit
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -59,6 +61,11 @@ def test_integer_products_are_exact_in_any_layout_and_at_the_largest_values():
     [
         ({}, True),
         ({"stored": {"int8": "auto"}}, True),  # a new run in a named folder
+        ({"dtype": "bfloat16"}, True),
+        ({"dtype": "bfloat16", "amx": True}, False),
+        ({"gain": 1.0}, False),
+        ({"gain": 1.0, "options": Options(int8="true")}, True),
+        ({"gain": 1.0, "stored": {"int8": "true"}}, True),
         ({"steps": 10}, False),
         ({"tokens": 100}, False),
         ({"width": 64}, False),
@@ -70,12 +77,31 @@ def test_integer_products_are_exact_in_any_layout_and_at_the_largest_values():
         ({"stored": {"int8": "true"}, "steps": 10}, True),
     ],
 )
-def test_auto_takes_int8_only_where_it_gains_and_a_run_keeps_its_choice(change, expected):
-    job = {"steps": 10**6, "tokens": 2000, "width": 768, "options": Options(), "stored": {}} | change
+def test_auto_takes_int8_only_where_it_gains_and_a_run_keeps_its_choice(change, expected, monkeypatch):
+    job = {"steps": 10**6, "tokens": 2000, "width": 768, "dtype": "float32", "options": Options(), "stored": {}}
+    job |= change
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: "amx" in job)
+    monkeypatch.setattr(fast.int8, "products_gain", lambda dtype: job.get("gain", 2.0))
     with torch.device("meta"):
         model = GPT(GPTConfig(n_embd=job["width"], n_head=4))
     recipe = Recipe(16, job["steps"], 1e-4, 0, "linear", 0, None, job["tokens"])
-    assert fast.wants_int8(model, cpu(), job["options"], recipe, job["stored"]) == expected
+    assert fast.wants_int8(model, cpu(job["dtype"]), job["options"], recipe, job["stored"]) == expected
+
+
+def test_the_gain_is_that_of_each_products_quickest_round(monkeypatch):
+    clock, calls = [0.0], []
+
+    def taking(seconds, dtype):
+        def product(a, b):
+            calls.append(a.dtype == b.dtype == dtype)
+            clock[0] += seconds + 50 * (len(calls) % 3 == 0)  # another program disturbs every third
+
+        return product
+
+    monkeypatch.setattr(torch, "mm", taking(6, torch.bfloat16))
+    monkeypatch.setattr(fast.int8, "integer_product", taking(2, torch.int8))
+    monkeypatch.setattr(timeit, "timeit", partial(timeit.timeit, timer=lambda: clock[0]))
+    assert fast.int8.products_gain(torch.bfloat16) == 3 and all(calls)
 
 
 @needs_cpp
@@ -106,7 +132,8 @@ def test_a_run_begun_without_fast_stays_exact_when_resumed_with_it(monkeypatch):
     make_model(n_embd=512)
     make_rows(40)
     monkeypatch.setattr(fast, "INT8_FROM", 0)
-    monkeypatch.setattr("device.cpu_has_bfloat16", lambda: False)
+    monkeypatch.setattr(fast, "LEAST_INT8_GAIN", 0)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
     monkeypatch.setattr(fast.int8, "compiled", lambda function: function)
     flags = "--dtype auto --batch_size 32 --max_steps 2 --dropout 0.1"
     train(f"{flags} --fast false --max_time 0s", "resumed")
