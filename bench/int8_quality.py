@@ -31,6 +31,7 @@ VARIANTS = {
     "exact": "--dtype float32 --int8 false",
     "another seed": "--dtype float32 --int8 false --seed 1",
     "int8": "--dtype float32 --int8 true",
+    "exact in bfloat16": "--dtype bfloat16 --int8 false",
     "int8 in bfloat16": "--dtype bfloat16 --int8 true",
 }
 
