@@ -181,8 +181,9 @@ def wants_int8(model: GPT, device: Device, options: DeviceOptions, recipe: Recip
     # Rounding a weight costs the same for any number of tokens, and a narrow product is mostly rounding.
     is_quicker = recipe.positions_an_update / device.world_size >= 512 and model.config.n_embd >= 512
     is_quicker &= has_work_for(INT8_FROM, model, device, recipe)
-    is_suited = is_possible and is_quicker and may_use_int8(device, options)
-    return not device.any(not is_suited or int8.products_gain(device.dtype) < LEAST_INT8_GAIN)
+    if device.any(not (is_possible and is_quicker and may_use_int8(device, options))):
+        return False
+    return check.int8_product(device) and not device.any(int8.products_gain(device.dtype) < LEAST_INT8_GAIN)
 
 
 def size_in_gpt2s(model: GPT) -> float:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from data import Batch, Example, Layout
 from device import Device
-from fast.int8 import layers_in, twin_of
+from fast.int8 import integer_product, layers_in, twin_of
 from fast.int8_head import LEAST_ROWS
 from fast.layers import CachedLinear
 from inference.kv_cache import KVCache
@@ -145,6 +145,12 @@ def linear(model: GPT, device: Device) -> bool:
         return results
 
     return agrees("CachedLinear", device, run, CachedLinear(plain, device.dtype), plain)
+
+
+def int8_product(device: Device) -> bool:
+    """It needs no compiling, so it can be checked and timed before int8 is chosen."""
+    x = (10 * noise(device, 32, 64, dtype=torch.float32).detach()).to(torch.int8)
+    return agrees("Int8Linear", device, lambda mm: [mm(x, x.T)], integer_product, lambda a, b: a.long() @ b.long())
 
 
 def int8(model: GPT, device: Device) -> bool:

@@ -28,7 +28,7 @@ def logit_bytes(config: GPTConfig, dtype: torch.dtype, is_plain: bool) -> int:
 
 
 def may_use_int8(device: Device, options: DeviceOptions) -> bool:
-    """All that is known before fast/ has seen the job and the CPU."""
+    """All that is known before fast/ has seen the job and timed the CPU."""
     has_amx = getattr(torch.cpu, "_is_amx_tile_supported", bool)()  # its bfloat16 may outrun int8 and the rounding
     is_left_to_us = options.dtype == "auto" and options.compile != "false" and not has_amx
     is_wanted = options.int8 == "true" or (options.int8 == "auto" and is_left_to_us)

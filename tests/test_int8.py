@@ -88,6 +88,16 @@ def test_auto_takes_int8_only_where_it_gains_and_a_run_keeps_its_choice(change, 
     assert fast.wants_int8(model, cpu(job["dtype"]), job["options"], recipe, job["stored"]) == expected
 
 
+def test_auto_stays_exact_and_says_so_if_the_integer_product_fails(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    monkeypatch.setattr(fast.int8, "HAS_AVX512_VNNI", True)
+    monkeypatch.delattr(torch, "_int_mm")
+    with torch.device("meta"):
+        model = GPT(GPTConfig())
+    assert not fast.wants_int8(model, cpu(), Options(), Recipe(16, 10**6, 1e-4, 0, "linear", 0, None, 2000), {})
+    assert "Int8Linear does not work here" in capsys.readouterr().err
+
+
 def test_the_gain_is_that_of_each_products_quickest_round(monkeypatch):
     clock, calls = [0.0], []
 
